@@ -1,0 +1,1 @@
+"""A NUMA-aware CPU inference engine for very large GGUF mixture-of-experts models."""

@@ -1,0 +1,1 @@
+"""Requests in, events out: scheduling, KV pages and sampling."""

@@ -1,0 +1,45 @@
+"""The settings that are fixed when a model is loaded."""
+
+from dataclasses import dataclass
+
+from pyllama.errors import ConfigError
+
+KV_TYPES = ("f16", "q8_0")
+MAX_PARALLEL = 256
+MAX_BATCH = 65536
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """None always means: choose from the model and the machine."""
+
+    context: int | None = None  # -c: KV positions shared by all running requests; any one may use them all
+    threads: int | None = None  # -t: workers for steps that only generate
+    threads_batch: int | None = None  # -tb: workers for steps that read a prompt
+    batch: int = 2048  # -b: an upper bound on ubatch
+    ubatch: int = 512  # -ub: tokens in one step
+    parallel: int = 4  # -np: requests that run at once
+    cache_type_k: str = "f16"
+    cache_type_v: str = "f16"
+    mmap: bool | None = None
+
+    def __post_init__(self) -> None:
+        bounds = {
+            "context": 2**31 - 1,
+            "threads": 2**16,
+            "threads_batch": 2**16,
+            "batch": 2**31 - 1,
+            "ubatch": MAX_BATCH,
+            "parallel": MAX_PARALLEL,
+        }
+        for name, most in bounds.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and 1 <= value <= most):
+                raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+        for kind in (self.cache_type_k, self.cache_type_v):
+            if kind not in KV_TYPES:
+                raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")
+
+    @property
+    def step_tokens(self) -> int:
+        return min(self.batch, self.ubatch)

@@ -1,0 +1,67 @@
+"""The one request that every front end builds, and the events that answer it.
+
+A request's events are any number of Progress, then any number of Token, then exactly one Done or Failed.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from pyllama.engine.sampling import Sampling
+from pyllama.errors import PyllamaError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # None: until the model stops or the context is full; 0 only reads the prompt
+    stop: Sequence[str] = ()
+    top_logprobs: int | None = None  # None: no log-probs; 0: only the chosen token's
+    special: bool = False  # spell out control tokens in the text
+    cache_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent when the request starts to run, and after each chunk of its prompt."""
+
+    total: int
+    cached: int
+    processed: int  # cached ones included
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # may be empty: unfinished characters and the possible start of a stop string are held back
+    logprob: float | None = None  # of the raw logits, before bias and temperature
+    top_logprobs: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(frozen=True)
+class Timings:
+    cached_tokens: int
+    prompt_tokens: int  # cached ones included
+    prompt_seconds: float
+    generated_tokens: int
+    generated_seconds: float  # from the first token to the last
+    queue_seconds: float
+
+
+@dataclass(frozen=True)
+class Done:
+    reason: Literal["eos", "stop", "length", "context", "cancelled"]
+    text: str  # what was still held back
+    stop_string: str | None
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: PyllamaError
+
+
+Event = Progress | Token | Done | Failed
+Sink = Callable[[Event], None]  # called on the engine's thread: it must return at once

@@ -1,0 +1,38 @@
+"""Every failure that a user can cause or must act on. The message is one sentence that names the cause."""
+
+
+class PyllamaError(Exception):
+    """The base of all errors that pyllama raises on purpose."""
+
+
+class ModelError(PyllamaError):
+    """A model cannot be found, downloaded, converted or understood."""
+
+
+class ConfigError(PyllamaError, ValueError):
+    """A setting is wrong, or asks for more than the machine has."""
+
+
+class RequestError(PyllamaError, ValueError):
+    """One request is wrong. The engine and other requests are unaffected."""
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room for a reply."""
+
+    def __init__(self, prompt_tokens: int, context: int) -> None:
+        # Clients recognise the words "exceeds the available context size" and shorten their history.
+        super().__init__(
+            f"the prompt ({prompt_tokens} tokens) exceeds the available context size ({context} tokens); "
+            "shorten it or raise the context size"
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context = context
+
+
+class BusyError(PyllamaError):
+    """The queue is full. The same request may succeed later."""
+
+
+class EngineError(PyllamaError):
+    """The engine is closed, or could not compute a result."""

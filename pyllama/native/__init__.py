@@ -1,0 +1,1 @@
+"""The compiled engine: kernels, the worker pool and node-bound memory."""
