@@ -1,0 +1,115 @@
+"""An architecture as data: what each layer of the one decoder block contains.
+
+The native step knows these features and no model names. Shapes are (out, in), or (experts, out, in).
+"""
+
+from dataclasses import dataclass
+
+from pyllama.modelfile import TensorInfo
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """`rows` rows from `first_row` on, in each expert of a tensor. A fused tensor gives several matrices."""
+
+    tensor: TensorInfo
+    first_row: int
+    rows: int
+    bias: "Vector | None" = None
+
+    @property
+    def columns(self) -> int:
+        return self.tensor.shape[-1]
+
+    @property
+    def experts(self) -> int:
+        return self.tensor.shape[0] if len(self.tensor.shape) == 3 else 1
+
+
+@dataclass(frozen=True)
+class Vector:
+    """`size` elements from `first` on, of a one-dimensional F32, F16 or BF16 tensor."""
+
+    tensor: TensorInfo
+    first: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Pair i turns by position * frequencies[i] / factors[i], and is then multiplied by `magnitude`."""
+
+    frequencies: tuple[float, ...]  # with linear or YaRN scaling folded in; one for each pair
+    factors: Vector | None
+    magnitude: float
+    adjacent: bool  # pairs are (2i, 2i + 1), else (i, i + pairs)
+
+
+@dataclass(frozen=True)
+class Attention:
+    norm: Vector
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int  # keys that a position sees, its own included; 0: all
+    score_scale: float
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    output: Matrix
+    q_norm: Vector | None
+    k_norm: Vector | None
+    rope: Rope | None
+    gate: Matrix | None  # one row for each head, or for each element of each head
+    post_norm: Vector | None
+
+
+@dataclass(frozen=True)
+class Mlp:
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    clamp: float  # 0: none
+
+
+@dataclass(frozen=True)
+class Router:
+    weights: Matrix
+    selection_bias: Vector | None
+    used: int
+    sigmoid: bool  # else softmax
+    normalize: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    """A dense layer has only `shared`; a mixture has `router` and `routed`, and perhaps `shared` too."""
+
+    norm: Vector
+    shared: Mlp | None
+    router: Router | None
+    routed: Mlp | None
+    post_norm: Vector | None
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention: Attention
+    feed_forward: FeedForward
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    architecture: str
+    width: int
+    vocabulary: int
+    trained_context: int
+    epsilon: float
+    embedding_scale: float
+    residual_scale: float
+    logit_divisor: float
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    output_norm: Vector
+    output: Matrix  # equal to `embedding` when the two are tied
