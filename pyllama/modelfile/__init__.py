@@ -1,0 +1,6 @@
+"""Finds, downloads, converts and opens model files."""
+
+from pyllama.modelfile.header import TensorInfo
+from pyllama.modelfile.shards import ModelFile, open_model
+
+__all__ = ["ModelFile", "TensorInfo", "open_model"]
