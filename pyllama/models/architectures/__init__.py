@@ -1,0 +1,30 @@
+"""One file for each family of architectures: keys and tensor shapes in, a spec out."""
+
+from collections.abc import Callable
+
+from pyllama.modelfile import ModelFile
+from pyllama.models.architectures import afmoe, granite, llama, qwen, step35
+from pyllama.models.decoder import Decoder
+from pyllama.models.faults import damaged, quote, unsupported
+from pyllama.models.spec import ModelSpec
+
+ARCHITECTURES: dict[str, Callable[[Decoder], ModelSpec]] = {
+    "afmoe": afmoe.describe,
+    "granite": granite.describe,
+    "granitemoe": granite.describe,
+    "llama": llama.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+    "qwen3moe": qwen.describe_qwen3,
+    "step35": step35.describe,
+}
+
+
+def describe(file: ModelFile) -> ModelSpec:
+    """What the model computes, from its headers alone. Raises ModelError if it is damaged or unsupported."""
+    name = file.metadata.get("general.architecture")
+    if not isinstance(name, str):
+        raise damaged(file.path, "the key general.architecture is missing or is no string")
+    if name not in ARCHITECTURES:
+        raise unsupported(file.path, f"its architecture is {quote(name)}, and pyllama runs {', '.join(ARCHITECTURES)}")
+    return ARCHITECTURES[name](Decoder(file, name))

@@ -1,0 +1,217 @@
+"""The parts of the decoder block, read from a file. An architecture picks their options and puts them together."""
+
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pyllama.modelfile import ModelFile
+from pyllama.models.faults import damaged, unsupported
+from pyllama.models.keys import Keys
+from pyllama.models.rope import make_rope, read_base, read_scaling
+from pyllama.models.spec import Attention, FeedForward, Layer, Matrix, Mlp, ModelSpec, Rope, Router
+from pyllama.models.tensors import Tensors
+
+# The native step's limits.
+HEAD_SIZE_STEP = 16
+MAX_HEAD_SIZE = 256
+MAX_EXPERTS = 4096
+MAX_EXPERTS_USED = 64
+
+SOFTMAX, SIGMOID = 1, 2  # values of expert_gating_func
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """How an architecture routes. The defaults are Mixtral's."""
+
+    sigmoid: bool = False
+    normalize: bool = True
+    scale: float = 1.0
+    selection_bias: bool = False
+    shared_expert: bool = False
+
+    @classmethod
+    def from_keys(cls, keys: Keys, *, shared_expert: bool) -> "Mixture":
+        """Routing with a selection bias, and with the rest of its options in the file."""
+        return cls(
+            sigmoid=keys.integer("expert_gating_func", SIGMOID, low=0, high=SIGMOID) != SOFTMAX,
+            normalize=keys.flag("expert_weights_norm", False),
+            scale=keys.scale("expert_weights_scale", 1.0),
+            selection_bias=True,
+            shared_expert=shared_expert,
+        )
+
+
+class Decoder:
+    def __init__(self, file: ModelFile, architecture: str) -> None:
+        self._path = file.path
+        self._architecture = architecture
+        self.keys = keys = Keys(file, architecture)
+        self.tensors = Tensors(file)
+        if keys.layers == 0 or (keys.layers < keys.blocks and not self.tensors.has_block(0)):
+            raise unsupported(file.path, "it holds only the draft blocks of a model, which cannot be served alone")
+        tokens = file.metadata.get("tokenizer.ggml.tokens")
+        if isinstance(tokens, str) or not isinstance(tokens, Sized) or len(tokens) == 0:
+            raise damaged(file.path, "the key tokenizer.ggml.tokens is missing or is no list of tokens")
+        self._vocabulary = len(tokens)
+        self.layers = range(keys.layers)
+        self.width = keys.integer("embedding_length")
+        self._context = keys.integer("context_length")
+        self._heads = keys.integers("attention.head_count")
+        self._kv_heads = keys.integers(keys.first_of("attention.head_count_kv", "attention.head_count"))
+        self.head_size = self._head_size()
+        self.scaling = read_scaling(keys, self._context)
+
+    def rope_size(self, name: str = "rope.dimension_count", multiple: int = 2) -> list[int]:
+        """For each layer, how many elements of a head are rotated."""
+        sizes = self.keys.integers(name, self.head_size, high=self.head_size)
+        for size in sizes:
+            if size % multiple:
+                raise self.keys.wrong(name, size, f"a multiple of {multiple}")
+        return sizes
+
+    def whole_head_rope(self, *, adjacent: bool, factors: bool) -> Rope:
+        size = self.head_size
+        if (declared := self.keys.integer("rope.dimension_count", size)) != size:
+            raise self.keys.wrong("rope.dimension_count", declared, f"the head size, {size},")
+        vector = self.tensors.leading("rope_freqs", size // 2) if factors else None
+        return make_rope(size, read_base(self.keys), self.scaling, vector, adjacent=adjacent)
+
+    def attention(
+        self,
+        layer: int,
+        rope: Rope | None,
+        *,
+        window: int = 0,
+        score_scale: float | None = None,
+        qk_norm: bool = False,
+        gate: Literal["head", "element"] | None = None,
+        post_norm: bool = False,
+    ) -> Attention:
+        tensors, block, width, size = self.tensors, f"blk.{layer}", self.width, self.head_size
+        heads, kv_heads = self._heads[layer], self._kv_heads[layer]
+        if heads % kv_heads:
+            raise damaged(self._path, f"layer {layer} has {heads} heads, which its {kv_heads} KV heads do not divide")
+        parts = {f"{block}.attn_{part}": n * size for part, n in zip("qkv", (heads, kv_heads, kv_heads), strict=True)}
+        if f"{block}.attn_qkv" in tensors:
+            q, k, v = tensors.fused(f"{block}.attn_qkv", parts, width)
+        else:
+            q, k, v = (tensors.projection(name, rows, width) for name, rows in parts.items())
+        gate_rows = heads if gate == "head" else heads * size
+        return Attention(
+            norm=tensors.vector(f"{block}.attn_norm", width),
+            heads=heads,
+            kv_heads=kv_heads,
+            head_size=size,
+            window=window,
+            score_scale=score_scale or size**-0.5,
+            q=q,
+            k=k,
+            v=v,
+            output=tensors.projection(f"{block}.attn_output", width, heads * size),
+            q_norm=tensors.vector(f"{block}.attn_q_norm", size) if qk_norm else None,
+            k_norm=tensors.vector(f"{block}.attn_k_norm", size) if qk_norm else None,
+            rope=rope,
+            gate=tensors.projection(f"{block}.attn_gate", gate_rows, width) if gate else None,
+            post_norm=tensors.vector(f"{block}.post_attention_norm", width) if post_norm else None,
+        )
+
+    def feed_forward(
+        self,
+        layer: int,
+        mixture: Mixture | None,
+        *,
+        post_norm: bool = False,
+        shared_clamp: float = 0.0,
+        routed_clamp: float = 0.0,
+    ) -> FeedForward:
+        """`mixture` is None if the architecture has only dense layers."""
+        tensors, block = self.tensors, f"blk.{layer}"
+        shared = router = routed = None
+        # Looking for the experts as well makes the complaint about a lost router name the router.
+        if mixture and (f"{block}.ffn_gate_inp" in tensors or f"{block}.ffn_down_exps" in tensors):
+            router = self._router(block, mixture)
+            routed = self._experts(layer, router.weights.rows, routed_clamp)
+            if mixture.shared_expert:
+                shared = self._mlp(layer, "_shexp", "expert_shared_feed_forward_length", shared_clamp)
+        else:
+            shared = self._mlp(layer, "", "feed_forward_length", shared_clamp)
+        return FeedForward(
+            norm=tensors.vector(f"{block}.ffn_norm", self.width),
+            shared=shared,
+            router=router,
+            routed=routed,
+            post_norm=tensors.vector(f"{block}.post_ffw_norm", self.width) if post_norm else None,
+        )
+
+    def model(
+        self,
+        layers: Iterable[Layer],
+        *,
+        embedding_scale: float = 1.0,
+        residual_scale: float = 1.0,
+        logit_divisor: float = 1.0,
+    ) -> ModelSpec:
+        tensors, shape = self.tensors, (self._vocabulary, self.width)
+        embedding = tensors.table("token_embd", *shape)
+        spec = ModelSpec(
+            architecture=self._architecture,
+            width=self.width,
+            vocabulary=self._vocabulary,
+            trained_context=self._context,
+            epsilon=self.keys.number("attention.layer_norm_rms_epsilon", low=1e-30, high=1),
+            embedding_scale=embedding_scale,
+            residual_scale=residual_scale,
+            logit_divisor=logit_divisor,
+            embedding=embedding,
+            layers=tuple(layers),
+            output_norm=tensors.vector("output_norm", self.width),
+            output=tensors.projection("output", *shape) if "output" in tensors else embedding,
+        )
+        tensors.refuse_surplus(skipped_blocks=range(self.keys.layers, self.keys.blocks))
+        return spec
+
+    def _head_size(self) -> int:
+        heads = self._heads[0]
+        # Without a whole quotient there is no default, and the key is required.
+        size = self.keys.integer("attention.key_length", None if self.width % heads else self.width // heads)
+        value_size = self.keys.integer("attention.value_length", size)
+        if value_size != size:
+            cause = f"its attention keys have {size} elements and its values {value_size}, but pyllama needs them equal"
+            raise unsupported(self._path, cause)
+        if size % HEAD_SIZE_STEP or size > MAX_HEAD_SIZE:
+            cause = f"its head size is {size}, but pyllama needs a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}"
+            raise unsupported(self._path, cause)
+        return size
+
+    def _router(self, block: str, mixture: Mixture) -> Router:
+        experts = self.keys.integer("expert_count")
+        used = self.keys.integer("expert_used_count", high=experts)
+        if experts > MAX_EXPERTS or used > MAX_EXPERTS_USED:
+            cause = f"it uses {used} of {experts} experts, but pyllama allows {MAX_EXPERTS_USED} of {MAX_EXPERTS}"
+            raise unsupported(self._path, cause)
+        if (groups := self.keys.integer("expert_group_count", 1, low=0)) > 1:
+            raise unsupported(self._path, f"it routes among {groups} groups of experts, which pyllama cannot do")
+        weights = self.tensors.projection(f"{block}.ffn_gate_inp", experts, self.width)
+        bias = self.tensors.vector(f"{block}.exp_probs_b", experts, "bias") if mixture.selection_bias else None
+        return Router(weights, bias, used, mixture.sigmoid, mixture.normalize, mixture.scale)
+
+    def _hidden_size(self, layer: int, key: str, down: str) -> int:
+        return self.keys.integers(key, 0, low=0)[layer] or self.tensors.last_dimension(down)
+
+    def _mlp(self, layer: int, suffix: str, size_key: str, clamp: float) -> Mlp:
+        gate, up, down = (f"blk.{layer}.ffn_{part}{suffix}" for part in ("gate", "up", "down"))
+        hidden, take = self._hidden_size(layer, size_key, down), self.tensors.projection
+        return Mlp(take(gate, hidden, self.width), take(up, hidden, self.width), take(down, self.width, hidden), clamp)
+
+    def _experts(self, layer: int, experts: int, clamp: float) -> Mlp:
+        def stack(part: str, rows: int, columns: int) -> Matrix:
+            return self.tensors.table(f"blk.{layer}.ffn_{part}_exps", experts, rows, columns)
+
+        hidden = self._hidden_size(layer, "expert_feed_forward_length", f"blk.{layer}.ffn_down_exps")
+        if f"blk.{layer}.ffn_gate_up_exps" in self.tensors:
+            gate = replace(stack("gate_up", 2 * hidden, self.width), rows=hidden)
+            up = replace(gate, first_row=hidden)
+        else:
+            gate, up = stack("gate", hidden, self.width), stack("up", hidden, self.width)
+        return Mlp(gate, up, stack("down", self.width, hidden), clamp)

@@ -1,0 +1,76 @@
+"""A file's tensors, checked for shape as they are taken, so that those left over can be refused."""
+
+from pyllama.modelfile import ModelFile, TensorInfo
+from pyllama.models.faults import damaged, quote, unsupported
+from pyllama.models.spec import Matrix, Vector
+
+
+class Tensors:
+    """Names are given without `.weight`."""
+
+    def __init__(self, file: ModelFile) -> None:
+        self._path = file.path
+        self._all = file.tensors
+        self._taken: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return f"{name}.weight" in self._all
+
+    def has_block(self, index: int) -> bool:
+        return any(name.startswith(f"blk.{index}.") for name in self._all)
+
+    def last_dimension(self, name: str) -> int:
+        tensor = self._find(f"{name}.weight")
+        if not tensor.shape or tensor.shape[-1] < 1:
+            raise damaged(self._path, f"the tensor {tensor.name} is empty")
+        return tensor.shape[-1]
+
+    def vector(self, name: str, size: int, suffix: str = "weight") -> Vector:
+        return Vector(self._take(f"{name}.{suffix}", (size,)), 0, size)
+
+    def leading(self, name: str, size: int) -> Vector | None:
+        """The first `size` elements of a vector that may be longer, or absent."""
+        if name not in self:
+            return None
+        return Vector(self.vector(name, max(size, self.last_dimension(name))).tensor, 0, size)
+
+    def table(self, name: str, *shape: int) -> Matrix:
+        """A matrix that can have no bias: the embedding, or a stack of experts."""
+        return Matrix(self._take(f"{name}.weight", shape), 0, shape[-2])
+
+    def projection(self, name: str, rows: int, columns: int) -> Matrix:
+        return Matrix(self._take(f"{name}.weight", (rows, columns)), 0, rows, self._bias(name, rows))
+
+    def fused(self, name: str, parts: dict[str, int], columns: int) -> list[Matrix]:
+        """The projections that one tensor stacks, given by name and rows. Their biases are fused too, or separate."""
+        whole = self.projection(name, sum(parts.values()), columns)
+        matrices = []
+        first = 0
+        for part, rows in parts.items():
+            bias = Vector(whole.bias.tensor, first, rows) if whole.bias else self._bias(part, rows)
+            matrices.append(Matrix(whole.tensor, first, rows, bias))
+            first += rows
+        return matrices
+
+    def refuse_surplus(self, skipped_blocks: range) -> None:
+        """A tensor that nothing took stands for a step that we would leave out, with wrong text as the only sign."""
+        skipped = tuple(f"blk.{index}." for index in skipped_blocks)
+        surplus = [name for name in self._all if name not in self._taken and not name.startswith(skipped)]
+        if surplus:
+            others = f" (and {len(surplus) - 1} more)" if len(surplus) > 1 else ""
+            raise unsupported(self._path, f"the tensor {quote(surplus[0])}{others} has no use in this architecture")
+
+    def _bias(self, name: str, rows: int) -> Vector | None:
+        return self.vector(name, rows, "bias") if f"{name}.bias" in self._all else None
+
+    def _find(self, name: str) -> TensorInfo:
+        if name not in self._all:
+            raise damaged(self._path, f"the tensor {name} is missing")
+        return self._all[name]
+
+    def _take(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        tensor = self._find(name)
+        if tensor.shape != shape:
+            raise damaged(self._path, f"the tensor {name} has the shape {tensor.shape} where {shape} is expected")
+        self._taken.add(name)
+        return tensor
