@@ -1,0 +1,3 @@
+from pyllama.cli.main import main
+
+raise SystemExit(main())
