@@ -1,6 +1,6 @@
 """The parts of the decoder block, read from a file. An architecture picks their options and puts them together."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -51,7 +51,7 @@ class Decoder:
         if keys.layers == 0 or (keys.layers < keys.blocks and not self.tensors.has_block(0)):
             raise unsupported(file.path, "it holds only the draft blocks of a model, which cannot be served alone")
         tokens = file.metadata.get("tokenizer.ggml.tokens")
-        if isinstance(tokens, str) or not isinstance(tokens, Sized) or len(tokens) == 0:
+        if not isinstance(tokens, list) or not tokens:
             raise damaged(file.path, "the key tokenizer.ggml.tokens is missing or is no list of tokens")
         self._vocabulary = len(tokens)
         self.layers = range(keys.layers)

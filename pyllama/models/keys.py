@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
-
 from pyllama.errors import ModelError
 from pyllama.modelfile import ModelFile
 from pyllama.models.faults import damaged, quote
@@ -34,7 +32,7 @@ class Keys:
         return preferred if preferred in self else other
 
     def is_array(self, name: str) -> bool:
-        return name in self and isinstance(self._value(name, None), list | tuple)
+        return name in self and isinstance(self._value(name, None), list)
 
     def integer(self, name: str, default: int | None = None, *, low: int = 1, high: int = MAX_INTEGER) -> int:
         return self._integer(name, self._value(name, default), low, high)
@@ -72,13 +70,11 @@ class Keys:
         value = self._metadata.get(self._prefix + name, default)
         if value is None:
             raise damaged(self.path, f"the key {self._prefix}{name} is missing")
-        if isinstance(value, np.ndarray):
-            return value[: MAX_BLOCKS + 1].tolist()  # enough to tell that it is too long
         return value
 
     def _per_layer(self, name: str, default: object, check: Callable[[object], T]) -> list[T]:
         value = self._value(name, default)
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, list):
             return [check(value)] * self.layers
         if len(value) != self.blocks:
             raise self.wrong(name, value, f"one value for each of the {self.blocks} blocks")

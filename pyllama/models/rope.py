@@ -25,7 +25,7 @@ class Scaling:
 def read_scaling(keys: Keys, context: int) -> Scaling:
     kind = keys.text("rope.scaling.type", "linear")
     if kind not in ("none", "linear", "yarn"):
-        raise unsupported(keys.path, f"its RoPE scaling is {quote(kind)}, and pyllama has only linear and yarn")
+        raise unsupported(keys.path, f"its rope.scaling.type is {quote(kind)}, and pyllama has only linear and yarn")
     factor_key = keys.first_of("rope.scaling.factor", "rope.scale_linear")
     factor = 1.0 if kind == "none" else keys.scale(factor_key, 1.0)
     if kind == "yarn" and factor < 1:

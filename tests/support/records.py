@@ -1,0 +1,47 @@
+"""llama.cpp's log-probabilities for the tiny models, as tools/record_fixtures.py stores them."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+from gguf import GGMLQuantizationType
+from numpy.typing import NDArray
+
+from pyllama.modelfile import open_model
+from tests.support.tiny_models import CASES, F32, Q4_0, Q8_0, VOCABULARY, random_integers
+
+FOLDER = Path(__file__).parents[1] / "fixtures" / "llama_cpp"
+TOKENS: list[int] = (random_integers("tokens", 96) % VOCABULARY).tolist()
+# Every third position, and those on both sides of the window's end and of powers of two.
+POSITIONS = sorted({*range(2, len(TOKENS), 3), 0, 1, 15, 16, 31, 33, 63, 64})
+TOP = 20
+
+# Tolerances for the differences. Rounding to 8 bits can swap an expert, so only the mean is bounded there.
+EXACT_LARGEST = 1e-3  # F32 weights and an F32 cache
+F16_MEAN = 0.01  # F32 weights and an f16 cache
+QUANTIZED_MEAN = 0.2  # quantized weights or a quantized cache
+
+QUANTIZED = [(name, kind) for name in ("step35", "afmoe", "qwen3moe", "llama") for kind in (Q8_0, Q4_0)]
+RECORDED = [(name, F32) for name, case in CASES.items() if not case.twin] + QUANTIZED
+
+
+def record_path(name: str, weight_type: GGMLQuantizationType) -> Path:
+    return FOLDER / f"{CASES[name].twin or name}.{weight_type.name.lower()}.npz"
+
+
+def checksum(model: Path) -> str:
+    """Of the weights alone: the bytes of a header may change with the gguf package."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(open_model(model).tensors.items()):
+        digest.update(name.encode())
+        digest.update(np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset).tobytes())
+    return digest.hexdigest()
+
+
+def differences(logits: NDArray[np.float32], name: str, weight_type: GGMLQuantizationType = F32) -> NDArray[np.float64]:
+    """How far the log-probabilities from `logits` for TOKENS lie from the recorded ones, as (POSITIONS, TOP)."""
+    assert logits.shape == (len(TOKENS), VOCABULARY)
+    rows = logits[POSITIONS].astype(np.float64)
+    log_probs = rows - np.logaddexp.reduce(rows, axis=-1, keepdims=True)
+    with np.load(record_path(name, weight_type)) as record:
+        return np.asarray(np.abs(np.take_along_axis(log_probs, record["ids"], axis=-1) - record["log_probs"]))

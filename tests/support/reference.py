@@ -1,0 +1,95 @@
+"""A slow, plain forward pass over a ModelSpec, with weights dequantized by the gguf package."""
+
+import gguf
+import numpy as np
+
+
+def reference_logits(spec, tokens):
+    """The logits after each token, as (len(tokens), vocabulary)."""
+    x = spec.embedding_scale * _matrix(spec.embedding)[list(tokens)]
+    for layer in spec.layers:
+        for half, compute in ((layer.attention, _attention), (layer.feed_forward, _feed_forward)):
+            y = compute(half, _norm(x, half.norm, spec.epsilon), spec.epsilon)
+            x = x + spec.residual_scale * _norm(y, half.post_norm, spec.epsilon)
+    return _project(spec.output, _norm(x, spec.output_norm, spec.epsilon)) / spec.logit_divisor
+
+
+def _read(tensor):
+    stored = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
+    return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType(tensor.type)).reshape(tensor.shape)
+
+
+def _vector(vector):
+    return _read(vector.tensor)[vector.first : vector.first + vector.size]
+
+
+def _matrix(matrix):
+    return _read(matrix.tensor)[..., matrix.first_row : matrix.first_row + matrix.rows, :]
+
+
+def _project(matrix, x):
+    """A stack of experts puts an axis of experts in front."""
+    return x @ _matrix(matrix).swapaxes(-1, -2) + (_vector(matrix.bias) if matrix.bias else 0)
+
+
+def _norm(x, weights, epsilon):
+    return _vector(weights) * x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) if weights else x
+
+
+def _sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True))
+    return e / e.sum(-1, keepdims=True)
+
+
+def _rotate(x, rope):
+    if not rope:
+        return x
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+    frequencies = np.array(rope.frequencies) / (_vector(rope.factors) if rope.factors else 1)
+    angles = np.arange(len(x))[:, None, None] * frequencies
+    turned = rope.magnitude * (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    x = x.copy()
+    x[..., first], x[..., second] = turned.real, turned.imag
+    return x
+
+
+def _attention(a, u, epsilon):
+    n = len(u)
+    q, k, v = (_project(matrix, u).reshape(n, -1, a.head_size) for matrix in (a.q, a.k, a.v))
+    q, k = _rotate(_norm(q, a.q_norm, epsilon), a.rope), _rotate(_norm(k, a.k_norm, epsilon), a.rope)
+    k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (k, v))
+    scores = a.score_scale * q.transpose(1, 0, 2) @ k.transpose(1, 2, 0)  # (heads, queries, keys)
+    age = np.arange(n)[:, None] - np.arange(n)
+    seen = (age >= 0) & (age < (a.window or n))
+    o = (_softmax(np.where(seen, scores, -np.inf)) @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
+    if a.gate:
+        o = o * _sigmoid(_project(a.gate, u)).reshape(n, a.heads, -1)
+    return _project(a.output, o.reshape(n, -1))
+
+
+def _mlp(mlp, u):
+    gate, up, limit = _project(mlp.gate, u), _project(mlp.up, u), mlp.clamp or np.inf
+    return _project(mlp.down, np.minimum(gate * _sigmoid(gate), limit) * np.clip(up, -limit, limit))
+
+
+def _route(router, u):
+    """Each expert's weight for each token: zero unless it is chosen."""
+    scores = (_sigmoid if router.sigmoid else _softmax)(_project(router.weights, u))
+    biased = scores + (_vector(router.selection_bias) if router.selection_bias else 0)
+    ranks = np.argsort(-biased, axis=-1, kind="stable").argsort(axis=-1)
+    weights = np.where(ranks < router.used, scores, 0)
+    if router.normalize:
+        weights /= np.maximum(weights.sum(-1, keepdims=True), 2**-14)
+    return router.scale * weights
+
+
+def _feed_forward(f, u, _epsilon):
+    y = _mlp(f.shared, u) if f.shared else 0
+    if f.router:
+        y = y + (_route(f.router, u).T[..., None] * _mlp(f.routed, u)).sum(0)
+    return y
