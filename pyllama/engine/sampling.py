@@ -108,9 +108,7 @@ class Sampler:
         candidates = Candidates(self._ids, logits)
         for stage in self._chain:
             candidates = stage(candidates, history)
-        running = candidates.weights().cumsum()
-        point = _uniform(self.seed, len(history)) * running[-1]
-        return int(candidates.ids[running.searchsorted(point, side="right")])
+        return candidates.draw(_uniform(self.seed, len(history)))
 
 
 def _chain(sampling: Sampling) -> list[Stage]:

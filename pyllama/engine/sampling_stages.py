@@ -12,7 +12,7 @@ from pyllama.errors import EngineError
 Logits = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
-_COLUMNS = 2048  # of the grid in `ranked`: a row stays in the first-level cache
+_COLUMNS = 1024  # of the grid in `_contenders`: a row stays in the first-level cache
 
 
 class Candidates(NamedTuple):
@@ -20,42 +20,39 @@ class Candidates(NamedTuple):
     logits: Logits
 
     def keep(self, indices: Indices) -> "Candidates":
-        indices = np.sort(indices)
+        """The candidates at these ascending indices."""
         return Candidates(self.ids[indices], self.logits[indices])
 
     def gaps(self) -> NDArray[np.float64]:
         """Each logit less the highest."""
-        peak = self.logits.max()
-        if peak == -math.inf:
-            raise EngineError("every token that the model could choose is banned")
-        gaps: NDArray[np.float64] = np.subtract(self.logits, peak, dtype=np.float64)
-        return gaps
+        return _less(self.logits, self.logits[self.logits.argmax()])  # on a few dozen values, quicker than max()
 
-    def weights(self) -> NDArray[np.float64]:
-        """The probabilities, scaled so that the highest is 1."""
-        return np.exp(self.gaps())
+    def draw(self, uniform: float) -> int:
+        """The token on which a number in [0, 1) falls, along the running sum of the probabilities."""
+        running = _cumulative(self.gaps())
+        return int(self.ids[running.searchsorted(uniform * running[-1], side="right")])
 
 
 Stage = Callable[[Candidates, Sequence[int]], Candidates]  # (survivors, history) -> survivors
 
 
 def top_k(count: int) -> Stage:
-    return lambda candidates, _: candidates.keep(ranked(candidates.logits, count))
+    return lambda candidates, _: candidates.keep(np.sort(ranked(candidates.logits, count)))
 
 
 def top_p(share: float) -> Stage:
     """Keeps the likeliest tokens, up to and including the one at which their probabilities reach `share`."""
 
     def stage(candidates: Candidates, _: Sequence[int]) -> Candidates:
-        weights = candidates.weights()
-        wanted = share * weights.sum()
-        count = 256  # a few tokens usually hold the mass, so rank no more than it takes
-        while True:
-            order = ranked(candidates.logits, count)
-            last = weights[order].cumsum().searchsorted(wanted)
-            if last < len(order) or len(order) == len(weights):
-                return candidates.keep(order[: last + 1])
-            count *= 16
+        # Sorting values is many times quicker than ranking indices, which counts when top-k is off.
+        logits = candidates.logits
+        falling = np.sort(logits)[::-1]
+        running = _cumulative(_less(falling, falling[0]))
+        last = running.searchsorted(share * running[-1])
+        kept = (logits >= falling[last]).nonzero()[0]
+        if surplus := len(kept) - 1 - int(last):  # tokens that tie with the last one
+            kept = np.delete(kept, (logits[kept] == falling[last]).nonzero()[0][-surplus:])
+        return candidates.keep(kept)
 
     return stage
 
@@ -77,10 +74,36 @@ def ranked(logits: Logits, count: int) -> Indices:
         return np.array([logits.argmax()])
     if len(logits) <= max(count, _COLUMNS):
         return (-logits).argsort(kind="stable")[:count]
-    # Seen as a grid, the logits give their column maxima in one vector pass. The count-th highest of those is a floor
-    # that at least `count` logits reach and few others do, at a tenth of the cost of partitioning them all.
-    pool = logits
-    if count <= _COLUMNS // 2:
-        pool = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
-    indices: Indices = (logits >= np.partition(pool, -count)[-count]).nonzero()[0]
-    return indices[(-logits[indices]).argsort(kind="stable")[:count]]
+    indices = _contenders(logits, count)
+    order: Indices = indices[(-logits[indices]).argsort(kind="stable")[:count]]
+    return order
+
+
+def _contenders(logits: Logits, count: int) -> Indices:
+    """Ascending indices that include the `count` highest logits, and few others.
+
+    Seen as a grid, the logits give their column maxima in one vector pass. At least `count` logits reach the count-th
+    highest of those, and only the columns that reach it need a second look. Partitioning all would cost far more.
+    """
+    if count > _COLUMNS // 2:
+        return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+    whole = len(logits) // _COLUMNS * _COLUMNS
+    grid = logits[:whole].reshape(-1, _COLUMNS)
+    maxima = grid.max(axis=0)
+    floor = np.sort(maxima)[-count]
+    columns = (maxima >= floor).nonzero()[0]
+    rows, places = divmod((grid.take(columns, axis=1) >= floor).ravel().nonzero()[0], len(columns))
+    return np.concatenate((rows * _COLUMNS + columns[places], whole + (logits[whole:] >= floor).nonzero()[0]))
+
+
+def _less(logits: Logits, peak: float) -> NDArray[np.float64]:
+    if peak == -math.inf:
+        raise EngineError("every token that the model could choose is banned")
+    gaps = logits.astype(np.float64)
+    gaps -= float(peak)
+    return gaps
+
+
+def _cumulative(gaps: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Overwrites `gaps` with the running sum of the probabilities, scaled so that the highest probability is 1."""
+    return np.add.accumulate(np.exp(gaps, out=gaps), out=gaps)

@@ -1,14 +1,15 @@
 """A conversation as a prompt, by the model's own chat template."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from pyllama.errors import RequestError
-from pyllama.text.jinja import Program
+from pyllama.text.jinja import Program, RefusalError
 from pyllama.text.masking import Mask, MaskRules
-from pyllama.text.messages import normalize
+from pyllama.text.messages import Message, normalize
 from pyllama.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -66,19 +67,30 @@ class ChatTemplate:
 
         mask = Mask(self._rules, [turns, tools, variables])
         turns = [mask.hide(turn, reply=turn["role"] == "assistant") for turn in turns]
-        begun = ""
-        if add_generation_prompt and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
-            begun = turns.pop()["content"]
         context = {
             "enable_thinking": True,
+            "date_string": datetime.now().strftime("%d %b %Y"),  # else Llama 3's templates say that it is July 2024
             **mask.hide(variables or {}),
             **({"tools": mask.hide(tools)} if tools else {}),
-            "messages": turns,
             "bos_token": self._bos,
             "eos_token": self._eos,
-            "add_generation_prompt": add_generation_prompt,
         }
-        masked = (self._tool_program if tools else self._program).run(context, mask) + begun
+        program = self._tool_program if tools else self._program
+
+        def run(turns: list[Message], prompt: bool) -> str:
+            try:
+                return program.run({**context, "messages": turns, "add_generation_prompt": prompt}, mask)
+            except RefusalError:
+                if [turn["role"] for turn in turns[:2]] != ["system", "user"]:
+                    raise
+            # Older templates know no system role. Their models take its text at the start of the first user turn.
+            system, user, *rest = turns
+            return run([{**user, "content": f"{system['content']}\n{user['content']}"}, *rest], prompt)
+
+        if add_generation_prompt and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
+            masked = _left_open(turns, run, mask.spare)
+        else:
+            masked = run(turns, add_generation_prompt)
 
         if self._tokenizer.add_bos:
             masked = masked.removeprefix(self._bos)
@@ -86,6 +98,16 @@ class ChatTemplate:
             masked = masked.removesuffix(self._eos)
         text = mask.reveal(masked)
         return ChatPrompt(text, self._tokenizer.encode_masked(text, masked))
+
+
+def _left_open(turns: list[Message], run: Callable[[list[Message], bool], str], cursor: str) -> str:
+    """The conversation up to the last character of its final message, which the template puts in its proper place."""
+    *earlier, last = turns
+    if last["content"]:
+        text, found, _ = run([*earlier, {**last, "content": last["content"] + cursor}], False).partition(cursor)
+        if found:
+            return text
+    return run(earlier, True) + str(last["content"])
 
 
 def _stored(metadata: Mapping[str, Any], key: str) -> str | None:

@@ -19,6 +19,10 @@ MAX_PROMPT_CHARACTERS = 2**26
 _MASK = "the mask"  # its key in the context: not a name that a template can spell
 
 
+class RefusalError(RequestError):
+    """The template called raise_exception."""
+
+
 class Program:
     """A compiled template. One that does not compile keeps its `fault`, and fails only when it is run."""
 
@@ -41,16 +45,12 @@ class Program:
                 size += len(part)
                 if size > MAX_PROMPT_CHARACTERS:
                     raise OverflowError(f"the prompt is longer than {MAX_PROMPT_CHARACTERS} characters")
-        except _RefusalError as error:
-            raise RequestError(f"the chat template refuses these messages: {mask.reveal(str(error))}") from None
+        except RefusalError as error:
+            raise RefusalError(f"the chat template refuses these messages: {mask.reveal(str(error))}") from None
         except Exception as error:  # a template is a program, and can fail in any way that Python can
             cause = mask.reveal(str(error)) or type(error).__name__
             raise RequestError(f"the chat template failed on these messages: {cause}") from error
         return "".join(parts)
-
-
-class _RefusalError(Exception):
-    pass
 
 
 class _Generation(Extension):
@@ -64,7 +64,7 @@ class _Generation(Extension):
 
 
 def _raise_exception(message: object) -> NoReturn:
-    raise _RefusalError(message)
+    raise RefusalError(message)
 
 
 @jinja2.pass_context
@@ -77,9 +77,16 @@ def _tojson(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    text = json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_json
+    )
     mask: Mask = context[_MASK]
     return mask.unescape(text) if ensure_ascii else text
+
+
+def _as_json(value: Any) -> list[Any] | None:
+    """For a missing value, and for the generators that filters such as `map` return."""
+    return None if isinstance(value, jinja2.Undefined) else list(value)
 
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(

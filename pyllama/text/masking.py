@@ -45,7 +45,8 @@ class Mask:
         hidden = {*rules.brackets, *(marker[0] for marker in rules.bare_markers)}
         free = (chr(code) for code in _STAND_INS if chr(code) not in used)
         self._stand_ins = dict(zip(sorted(hidden), free, strict=False))
-        if len(self._stand_ins) < len(hidden):
+        self.spare = next(free, "")  # one more character that occurs nowhere
+        if not self.spare:
             raise RequestError("the messages use nearly every character from U+20000 to U+2A6D6; leave some out")
 
     def hide(self, value: Any, *, reply: bool = False) -> Any:
