@@ -1,14 +1,19 @@
 """Byte-level BPE. The `tokenizers` package does the work; this file says how each family cuts text before merging."""
 
 import os
+import re
 from reprlib import repr as brief
 from typing import NamedTuple
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from pyllama.errors import ModelError
+from pyllama.errors import ModelError, RequestError
 from pyllama.text.vocabulary import TokenType, Vocabulary
+
+# The patterns backtrack once over a run of white space, and the package's regex engine gives up after 10^7 steps.
+MAX_WHITE_SPACE = 1_000_000
+_TOO_MUCH_SPACE = re.compile(rf"(?<!\s)\s{{{MAX_WHITE_SPACE + 1}}}")
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
@@ -74,6 +79,8 @@ class Bpe:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
     def encode(self, fragments: list[str]) -> list[list[int]]:
+        if any(map(_TOO_MUCH_SPACE.search, fragments)):
+            raise RequestError(f"the text has more than {MAX_WHITE_SPACE} white-space characters in a row; shorten it")
         encodings = self._encoder.encode_batch_fast(fragments, add_special_tokens=False)  # `encode` keeps the GIL
         return [[token for token in encoding.ids if token < self._size] for encoding in encodings]
 
