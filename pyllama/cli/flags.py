@@ -56,7 +56,7 @@ class Command:
         """Every key of the table, with its default if no flag set it. --help and --version print and exit."""
         flags = [flag for group in self.groups.values() for flag in group]
         known = {spelling: flag for flag in (_HELP, _VERSION, *flags) for spelling in flag.spellings}
-        values = {flag.key: [] if flag.collects else flag.default for flag in reversed(flags)}
+        values: dict[str, Any] = {flag.key: [] if flag.collects else flag.default for flag in reversed(flags)}
         missing = list(self.operands)
         words = iter(argv)
         for word in words:

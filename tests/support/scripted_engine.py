@@ -1,0 +1,74 @@
+"""An engine that recites a script, for the cases that no real model produces on demand."""
+
+import queue
+import threading
+
+from pyllama.engine.request import Done, Failed, Progress, Timings, Token
+from pyllama.engine.sampling import Sampling
+from pyllama.modelfile import open_model
+from pyllama.text import ChatTemplate, TextStream, Tokenizer
+
+PATIENCE = 30  # seconds that a test waits for something that should happen at once
+
+
+class ScriptedEngine:
+    """Has the vocabulary and template of a real file. Each request is answered by `text`, and then by `ending`."""
+
+    def __init__(self, path):
+        metadata = open_model(path).metadata
+        self.tokenizer = Tokenizer(metadata)
+        self.template = ChatTemplate(metadata, self.tokenizer)
+        self.default_sampling = Sampling()
+        self.error = None
+        self.text = "Hello"
+        self.ending = "eos"  # a reason, an error, or None to run until cancelled
+        self.refusal = None  # raised by `submit`
+        self.tickets = queue.SimpleQueue()
+        self._issued = []
+
+    def submit(self, request, sink):
+        if self.refusal:
+            raise self.refusal
+        ticket = Ticket(self, request, sink)
+        self._issued.append(ticket)
+        self.tickets.put(ticket)
+        return ticket
+
+    def next_ticket(self):
+        return self.tickets.get(timeout=PATIENCE)
+
+    def close(self):
+        for ticket in self._issued:
+            ticket.cancel()
+
+
+class Ticket:
+    def __init__(self, engine, request, sink):
+        self.request = request
+        self.cancelled = threading.Event()
+        self._sink = sink
+        self._stream = TextStream(engine.tokenizer, request.stop)
+        self._count = 0
+        self._ended = False
+        sink(Progress(len(request.prompt), 1, 1, 0.0))
+        ending = engine.ending
+        for token in engine.tokenizer.encode(engine.text) + ([engine.tokenizer.eos] if ending == "eos" else []):
+            self._count += 1
+            top = [(3 + ord("a") + rank % 26, -1.0 - rank) for rank in range(request.top_logprobs or 0)]
+            sink(Token(token, self._stream.push(token), None if request.top_logprobs is None else -0.5, top))
+            if self._stream.stop_string:
+                ending = "stop"
+                break
+        if ending:
+            self._end(ending)
+
+    def cancel(self):
+        if not self._ended:
+            self._end("cancelled")
+            self.cancelled.set()
+
+    def _end(self, ending):
+        self._ended = True
+        timings = Timings(1, len(self.request.prompt), 0.5, self._count, 2.0, 0.0)
+        done = Done(ending, self._stream.flush(), self._stream.stop_string, timings)
+        self._sink(Failed(ending) if isinstance(ending, Exception) else done)
