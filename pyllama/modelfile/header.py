@@ -15,8 +15,12 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from pyllama.errors import ModelError
+from pyllama.modelfile.files import unreadable
 
 MAGIC = b"GGUF"
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "is a git-LFS pointer, not the file itself; run `git lfs pull` in its repository"
+
 MAX_HEADER_BYTES = 128 << 20  # the largest real headers take about 20 MiB
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 17
@@ -62,20 +66,16 @@ def read_header(path: Path) -> Header:
             raise ModelError(f"{path} is {kind}; name a .gguf file")
         with path.open("rb") as file:
             return _Parser(path, file).parse()
-    except FileNotFoundError:
-        if path.is_symlink():
-            raise ModelError(f"{path} is a link to a file that is gone; download the model again") from None
-        raise ModelError(f"{path} does not exist; check the path") from None
     except OSError as error:
-        raise ModelError(f"{path} cannot be read ({error.strerror}); check the path and its permissions") from None
+        raise unreadable(path, error) from None
 
 
 def _not_gguf(start: bytes) -> str:
     """Name what a file with these first bytes is instead, and the remedy."""
     if not start:
         return "is empty; download it again"
-    if start.startswith(b"version https://git-lfs"):
-        return "is a git-LFS pointer, not the model itself; run `git lfs pull` in its repository"
+    if start.startswith(LFS_POINTER):
+        return LFS_ADVICE
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"<"):
         return "is an HTML page, not a GGUF file; download the file itself (/resolve/ in its address, not /blob/)"
     if start[8:10] == b'{"':

@@ -42,6 +42,12 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
+def without_shard_number(name: str) -> str:
+    """The name that the model would have as one file."""
+    match = _SHARD_NAME.fullmatch(name)
+    return match["stem"] + match["suffix"] if match else name
+
+
 def open_model(path: str | os.PathLike[str]) -> ModelFile:
     """Read the headers of a GGUF file, or of a split model given its first shard. Any fault raises ModelError."""
     first = Path(path)  # never resolved: in the hub's cache only the links carry the shards' names
