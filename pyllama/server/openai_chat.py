@@ -64,7 +64,7 @@ class _Chat:
             "model": call.model.name,
             "system_fingerprint": f"pyllama-{__version__}",
         }
-        # A final assistant message is continued, and the reply repeats it.
+        # A final assistant message is continued. As in llama-server, a whole reply repeats it and a stream does not.
         [last] = normalize(body.messages[-1:])
         continued = body.add_generation_prompt and last["role"] == "assistant" and "tool_calls" not in last
         self._begun: str = last["content"] if continued else ""
@@ -84,8 +84,6 @@ class _Chat:
 
     async def chunks(self, generation: Generation) -> AsyncIterator[Json]:
         yield self._chunk({"role": "assistant", "content": None})
-        if self._begun:
-            yield self._chunk({"content": self._begun})
         async for event in generation:
             if isinstance(event, Token) and (event.text or event.logprob is not None):
                 yield self._chunk({"content": event.text}, **self._logprobs([event]))

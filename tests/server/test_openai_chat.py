@@ -58,13 +58,13 @@ def test_the_number_of_alternatives(chat, fields, count):
     assert len(reply.choices[0].logprobs.content[0].top_logprobs) == count
 
 
-def test_a_final_assistant_message_is_continued_and_repeated(chat, engine):
+def test_a_final_assistant_message_is_continued_and_repeated_unless_streamed(chat, engine):
     engine.text = "lo"
     messages = [*HI, {"role": "assistant", "content": "Hel"}]
     assert chat.create(model="any", messages=messages).choices[0].message.content == "Hello"
     assert engine.tokenizer.decode(engine.next_ticket().request.prompt).endswith("assistant\nHel")
     chunks = chat.create(model="any", messages=messages, stream=True)
-    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hello"
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "lo"
 
 
 def test_a_control_token_in_a_message_stays_text(chat, engine):
