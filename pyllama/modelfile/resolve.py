@@ -96,24 +96,35 @@ def _cached_download(repo: str, quant: str | None, file: str | None, *, checkpoi
 
     A record of them is written last, so that a restart needs no network and never swaps a model for a newer upload.
     """
-    root = cache_folder()
+    records = cache_folder() / "resolved" / repo
     request = "checkpoint" if checkpoint else quote(file, safe="") if file else (quant or "default").upper()
-    record = root / "resolved" / repo / request
-    try:
-        paths = [root / os.fsdecode(line) for line in record.read_bytes().splitlines()]
-    except OSError:
-        paths = []
-    if paths and all(os.path.isfile(path) for path in paths):
+    if paths := _recall(records / request):
+        return paths[0]
+    # A repository that gave its checkpoint by default has no GGUF file, so every other type comes from it too.
+    if not file and (paths := _recall(records / "DEFAULT")) and paths[0].name == CONFIG:
         return paths[0]
 
     from pyllama.modelfile.hub import download
 
     paths = download(repo, quant, file, checkpoint=checkpoint, show_progress=show_progress)
-    lines = (path.relative_to(root) if path.is_relative_to(root) else path.absolute() for path in paths)  # movable
+    _remember(records / request, paths)
+    return paths[0]
+
+
+def _recall(record: Path) -> list[Path]:
+    try:
+        paths = [cache_folder() / os.fsdecode(line) for line in record.read_bytes().splitlines()]
+    except OSError:
+        return []
+    return paths if all(os.path.isfile(path) for path in paths) else []
+
+
+def _remember(record: Path, paths: list[Path]) -> None:
+    root = cache_folder()  # paths inside it are relative, so that it can be moved
+    lines = (path.relative_to(root) if path.is_relative_to(root) else path.absolute() for path in paths)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         with replacing(record) as scratch:
             scratch.write_bytes(b"\n".join(map(os.fsencode, lines)))
     except OSError as error:
         raise unwritable(error) from None
-    return paths[0]
