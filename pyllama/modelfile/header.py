@@ -199,7 +199,7 @@ class _Parser:
             position = start + length_at(buffer, position)[0]
             if position > len(buffer):
                 self.fill(position)
-            strings.append(buffer[start:position].decode(errors="replace"))
+            strings.append(buffer[start:position].decode("utf-8", "replace"))
         self.position = position
         return strings
 
