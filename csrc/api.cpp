@@ -1,0 +1,57 @@
+// The parts of the C interface that are the same on every instruction set.
+#include "api.h"
+
+#include <cerrno>
+#include <system_error>
+
+#include "runtime/memory.h"
+#include "runtime/pool.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace pl {
+namespace portable {
+extern const pl_isa kIsa;
+}
+namespace avx2 {
+extern const pl_isa kIsa;
+}
+namespace avx512 {
+extern const pl_isa kIsa;
+}
+}  // namespace pl
+
+const pl_isa* pl_isa_at(int index) {
+#ifdef __x86_64__
+  unsigned a, b, c = 0, d;
+  __get_cpuid(1, &a, &b, &c, &d);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C);
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512vnni");
+  if (avx512 && index-- == 0) return &pl::avx512::kIsa;
+  if (avx2 && index-- == 0) return &pl::avx2::kIsa;
+#endif
+  return index == 0 ? &pl::portable::kIsa : nullptr;
+}
+
+pl_pool* pl_pool_create(const pl_seat* seats, int count, const int32_t* node_ids, int nodes, int spin) {
+  try {
+    return new pl_pool({seats, seats + count}, {node_ids, node_ids + nodes}, spin);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+  } catch (const std::bad_alloc&) {
+    errno = ENOMEM;
+  }
+  return nullptr;
+}
+
+void pl_pool_destroy(pl_pool* pool) { delete pool; }
+void pl_pool_take_seat(pl_pool* pool) { pool->pin(0); }
+int pl_pool_pin_error(const pl_pool* pool) { return pool->pin_error(); }
+int pl_pool_bind_error(const pl_pool* pool) { return pool->bind_error(); }
+void* pl_allocate(pl_pool* pool, int node, size_t bytes) { return pool->allocate(node, bytes).disown(); }
+void pl_release(void* memory, size_t bytes) { pl::Region::adopt(memory, bytes); }
+void pl_set_flag(int32_t* flag, int32_t value) { __atomic_store_n(flag, value, __ATOMIC_RELAXED); }

@@ -1,0 +1,179 @@
+// The C interface of the native engine. It trusts its arguments: the Cython layer checks every size and index.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  PL_MAX_NODES = 32,
+  PL_MAX_HEAD_SIZE = 256,
+  PL_PAGE_TOKENS = 64,    // positions in a KV page
+  PL_CHUNK_TOKENS = 256,  // positions that attention reads as one piece
+  PL_TEAMS = 2,           // 0 generates, 1 reads prompts
+  PL_KV_POOLS = 2,        // 0 for layers that see everything, 1 for layers with a window
+};
+
+// ---- Workers and memory ----
+
+typedef struct {
+  int32_t cpu;    // -1: not pinned
+  int32_t node;   // an index into the pool's nodes
+  int32_t group;  // workers of one node that share an L3 cache have the same number
+  int32_t teams;  // bit t is set for a member of team t
+} pl_seat;
+
+typedef struct pl_pool pl_pool;
+
+// Seat 0 belongs to whichever thread calls into the pool. node_ids are the kernel's numbers, or -1 for no binding.
+// Null, with errno set, if the threads cannot be started.
+pl_pool* pl_pool_create(const pl_seat* seats, int count, const int32_t* node_ids, int nodes, int spin);
+void pl_pool_destroy(pl_pool* pool);
+void pl_pool_take_seat(pl_pool* pool);     // pins the calling thread to seat 0's CPU
+int pl_pool_pin_error(const pl_pool* pool);   // errno of the first refused pinning, or 0
+int pl_pool_bind_error(const pl_pool* pool);  // errno of the first refused memory binding, or 0
+
+// Zeroed huge-page memory on one of the pool's nodes, or interleaved over all for node -1. It is committed as it is
+// touched. Null if the address space is refused.
+void* pl_allocate(pl_pool* pool, int node, size_t bytes);
+void pl_release(void* memory, size_t bytes);
+
+// ---- A model ----
+
+typedef struct {
+  int32_t type, experts, rows, columns;
+  const float* bias;                      // null, or padded with zeros to whole panels
+  int32_t first_panel[PL_MAX_NODES + 1];  // node n multiplies panels [first_panel[n], first_panel[n + 1])
+  uint8_t* data[PL_MAX_NODES];            // those panels, expert after expert
+  const uint8_t* mapped;                  // instead of `data`: the rows as they are in the file
+  int64_t file_stride;                    // bytes from one expert to the next in the file
+} pl_matrix;
+
+typedef struct {
+  int32_t pairs, adjacent;
+  float magnitude;
+  const double* frequencies;
+  const float* factors;  // null: all 1
+} pl_rope;
+
+// In the next three, an absent part is null. Vectors are padded with zeros to a multiple of 32.
+typedef struct {
+  const float *norm, *q_norm, *k_norm, *post_norm;
+  int32_t heads, kv_heads, head_size, window;
+  int32_t rope;  // an index into the model's ropes, or -1
+  float score_scale;
+  const pl_matrix *q, *k, *v, *gate, *output;
+} pl_attention;
+
+typedef struct {
+  const pl_matrix *gate, *up, *down;
+  float clamp;
+} pl_mlp;
+
+typedef struct {
+  const float *norm, *post_norm, *selection_bias;
+  pl_mlp shared, routed;
+  const pl_matrix* router;
+  int32_t used, sigmoid, normalize;
+  float scale;
+} pl_feed_forward;
+
+typedef struct {
+  pl_attention attention;
+  pl_feed_forward feed_forward;
+} pl_layer;
+
+typedef struct {
+  int32_t width, nodes, layer_count, rope_count;
+  float epsilon, embedding_scale, residual_scale, logit_scale;
+  const pl_matrix *embedding, *output;
+  const float* output_norm;
+  const pl_layer* layers;
+  const pl_rope* ropes;
+} pl_model;
+
+// ---- Decoding ----
+
+typedef struct {
+  int32_t tokens, sequences;  // in one step
+  int32_t context;            // positions of one sequence
+  int32_t key_type, value_type;
+  int32_t pages[PL_KV_POOLS];
+} pl_limits;
+
+typedef struct {
+  int64_t shared_scratch, worker_scratch;
+  int64_t page[PL_KV_POOLS];          // over all nodes; 0 if no layer uses the pool
+  int32_t kv_by_head;                 // else page p lies on node p % nodes
+} pl_sizes;
+
+typedef struct {
+  const int32_t* tokens;
+  int32_t count, position;             // `count` tokens from `position` on
+  int32_t outputs;                     // the last so many of them get logits
+  const int32_t* pages[PL_KV_POOLS];  // indexed by position / PL_PAGE_TOKENS
+} pl_sequence;
+
+typedef struct {
+  const pl_sequence* sequences;
+  int32_t count, team;
+  float* logits;  // a row for each output, in the order of the sequences
+  int32_t logits_stride;
+  int32_t timed;
+} pl_batch;
+
+enum {
+  PL_PHASE_ROWS,  // work on single tokens between matmuls: norms, quantizing, top-k, storing K and V
+  PL_PHASE_QKV,
+  PL_PHASE_ATTENTION,
+  PL_PHASE_FOLD,
+  PL_PHASE_OUTPUT,
+  PL_PHASE_SHARED,  // the router, and gate and up of the dense or shared MLP
+  PL_PHASE_GATE_UP,
+  PL_PHASE_DOWN,
+  PL_PHASE_HEAD,
+  PL_PHASES,
+};
+
+// One worker's running totals for one phase. The times advance only in timed batches.
+typedef struct {
+  int64_t busy_ns, wait_ns, bytes, operations, items, barriers;
+} pl_tally;
+
+typedef struct pl_decoder pl_decoder;
+
+enum { PL_LOAD_SHORT = -1, PL_LOAD_NOT_FINITE = -2 };
+
+// Everything that is compiled once for each instruction set.
+typedef struct {
+  const char* name;
+  int32_t lanes;  // rows in a panel
+  // 0 if the type has no kernels or the width does not suit it.
+  int64_t (*panel_bytes)(int type, int columns);
+  // All workers read and repack their node's rows. Gives 0, an errno or PL_LOAD_*, with *expert set for the latter.
+  int (*load)(pl_pool* pool, const pl_matrix* matrix, int file, int64_t offset, int check, int32_t* expert);
+  void (*measure)(const pl_model* model, const pl_limits* limits, pl_sizes* sizes);
+  pl_decoder* (*create)(pl_pool* pool, const pl_model* model, const pl_limits* limits);  // null: no memory
+  void (*destroy)(pl_decoder* decoder);
+  // Gives 0 if *cancel was found set between two layers; the batch then counts as not computed.
+  int (*step)(pl_decoder* decoder, const pl_batch* batch, const int32_t* cancel);
+  void (*copy_page)(pl_decoder* decoder, int pool, int from, int to);
+  void (*discard_page)(pl_decoder* decoder, int pool, int page);  // returns its memory to the system
+  // Moves positions of a page to or from `saved`: for each position, layer and KV head, K and then V as GGUF rows.
+  void (*transfer)(pl_decoder* decoder, int pool, int page, int first, int count, uint8_t* saved, int restore);
+  pl_tally* (*tallies)(pl_decoder* decoder, int seat);  // PL_PHASES of them
+  // For tests of the kernels: out[token][row], and the matrix as floats, from rows as they are in a file.
+  void (*multiply)(const pl_matrix* mapped, const float* inputs, int tokens, float* out, float* dequantized);
+} pl_isa;
+
+// The instruction sets that this CPU can run, best first; null past the last.
+const pl_isa* pl_isa_at(int index);
+
+void pl_set_flag(int32_t* flag, int32_t value);  // an atomic store, for `cancel`
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,53 @@
+// Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: 32 weights with an fp16 scale, and in the _1 types an fp16 minimum.
+#include "formats/define.h"
+
+namespace pl::PL_ISA {
+namespace {
+
+// The file's block is: scale, [minimum], [32 fifth bits], 16 bytes whose low nibbles are weights 0-15 and whose high
+// nibbles are weights 16-31.
+template <int Bits, bool HasMin>
+struct Nibbles : Layout<32, (HasMin ? 4 : 2) + 4 * Bits> {
+  using Base = Layout<32, (HasMin ? 4 : 2) + 4 * Bits>;
+  using Shape = NarrowShape<(1 << Bits) - 1, HasMin ? 0 : 1 << (Bits - 1), HasMin>;
+  static constexpr int kFifth = HasMin, kLow = Base::kWords - 4;
+
+  static PL_INLINE VF scale(const uint8_t* chunk, int sub) {
+    return HasMin ? low_halves(Base::word(chunk, 0, sub)) : load_halves(Base::odd_field(chunk, sub));
+  }
+  static PL_INLINE VF minimum(const uint8_t* chunk, int sub) { return low_halves(Base::word(chunk, 0, sub) >> 16); }
+
+  static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) {
+    const VU low = nibbles(Base::word(chunk, kLow + step % 4, sub), step / 4);
+    if (Bits == 4) return low;
+    const VU fifth = Base::word(chunk, kFifth, sub);
+    return low | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & 0x10101010);
+  }
+
+  // Moves the fifth bit of weight 4 * step + i to bit `step` of byte i.
+  static PL_INLINE void rearrange(uint8_t* block) {
+    if (Bits == 4) return;
+    const VU bits = Base::word(block, kFifth);
+    VU moved = {};
+    PL_EACH(step, 8) moved |= ((bits >> 4 * step & 15) * 0x00204081 & 0x01010101) << step;
+    store(block + kFifth * kVectorBytes, moved);
+  }
+};
+
+struct Q8_0 : Layout<32, 34> {
+  using Shape = NarrowShape<kSigned, kSignedOffset, false>;
+
+  static PL_INLINE VF scale(const uint8_t* chunk, int sub) { return load_halves(odd_field(chunk, sub)); }
+  static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) { return word(chunk, step, sub); }
+  static PL_INLINE void rearrange(uint8_t* block) {
+    PL_EACH(i, kWords) store(block + i * kVectorBytes, from_signed(word(block, i)));
+  }
+};
+
+}  // namespace
+
+extern const Format kQ4_0 = define_format<Nibbles<4, false>>(2), kQ4_1 = define_format<Nibbles<4, true>>(3),
+                    kQ5_0 = define_format<Nibbles<5, false>>(6), kQ5_1 = define_format<Nibbles<5, true>>(7),
+                    kQ8_0 = define_format<Q8_0>(8);
+
+}  // namespace pl::PL_ISA

@@ -1,0 +1,39 @@
+// Q4_K and Q5_K: 256 weights in eight groups, each with a 6-bit scale and minimum.
+#include "formats/define.h"
+
+namespace pl::PL_ISA {
+namespace {
+
+// Word 0 is d and dmin, words 1-3 the scales and minimums; Q5_K then has 8 words of fifth bits, one bit plane a
+// sub-block. Each 8 of the last 32 words hold one sub-block in their low nibbles and the next in their high ones.
+template <int Bits>
+struct SixBitScales : Layout<256, 16 + 32 * Bits> {
+  using Base = Layout<256, 16 + 32 * Bits>;
+  using Shape = WideShape<32, (1 << Bits) - 1>;
+  static constexpr int kUnroll = 2;
+
+  static PL_INLINE typename Shape::Scales scales(const uint8_t* chunk) {
+    const VU d = Base::word(chunk, 0), a = Base::word(chunk, 1), b = Base::word(chunk, 2), c = Base::word(chunk, 3);
+    const VU scale[2] = {a & 0x3f3f3f3f, nibbles(c, 0) | (a >> 2 & 0x30303030)};
+    const VU minimum[2] = {b & 0x3f3f3f3f, nibbles(c, 1) | (b >> 2 & 0x30303030)};
+    typename Shape::Scales out;
+    out.d = low_halves(d), out.dmin = low_halves(d >> 16);
+    PL_EACH(pair, 4) {
+      const int half = pair / 2, at = pair % 2 * 2;
+      out.set_pair(pair, unsigned_byte(scale[half], at), unsigned_byte(scale[half], at + 1),
+                   unsigned_byte(minimum[half], at), unsigned_byte(minimum[half], at + 1));
+    }
+    return out;
+  }
+
+  static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) {
+    const VU low = nibbles(Base::word(chunk, Base::kWords - 32 + (sub >> 1) * 8 + step), sub & 1);
+    return Bits == 4 ? low : low | (Base::word(chunk, 4 + step) >> (sub + VU{}) << 4 & 0x10101010);
+  }
+};
+
+}  // namespace
+
+extern const Format kQ4_K = define_format<SixBitScales<4>>(12), kQ5_K = define_format<SixBitScales<5>>(13);
+
+}  // namespace pl::PL_ISA

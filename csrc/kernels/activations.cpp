@@ -1,0 +1,85 @@
+#include "kernels/activations.h"
+
+namespace pl::PL_ISA {
+namespace {
+
+template <int Count>
+PL_INLINE float largest_magnitude(const float* x) {
+  VI top = {};
+  PL_UNROLL
+  for (int i = 0; i < Count; i += kLanes) top = max(top, magnitude_bits(load<VF>(x + i)));
+  return from_bits(reduce_max(top));
+}
+
+PL_INLINE float inverse(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
+
+// The sum of each four bytes.
+PL_INLINE VI quad_sums(VB bytes) { return finish(VI{}, mac<1>(start(VI{}), 0x01010101 + VU{}, VI(bytes))); }
+
+template <int Count>
+PL_INLINE int32_t sum_of(const int32_t* values) {
+  int32_t sum = 0;
+  for (int i = 0; i < Count; i++) sum += values[i];
+  return sum;
+}
+
+void quantize_narrow(const float* x, int count, NarrowChunk& out) {
+  float factor[9];
+  int32_t quads[kChunk / 4];
+  const int subs = count / kSub;
+  for (int s = 0; s < subs; s++) {
+    out.scale[s] = largest_magnitude<kSub>(x + s * kSub) * (1.0f / 127);
+    factor[s] = inverse(out.scale[s]);
+  }
+  for (int i = 0; i < count; i += 4 * kLanes) {
+    const auto scaled = [&](int at) { return at < count ? load<VF>(x + at) * factor[at / kSub] : VF{}; };
+    const VB bytes = round_to_bytes(scaled(i), scaled(i + kLanes), scaled(i + 2 * kLanes), scaled(i + 3 * kLanes));
+    store(out.q + i, bytes);
+    store(quads + i / 4, quad_sums(bytes));
+  }
+  for (int s = 0; s < subs; s++) out.negated_sum[s] = -sum_of<8>(quads + 8 * s);
+}
+
+// Returns whether every sub-block keeps within kMaxSignedSum.
+bool quantize_wide(const float* x, float scale, WideChunk& out) {
+  int32_t quads[kChunk / 4], magnitudes[kChunk / 4];
+  const float factor = inverse(scale);
+  for (int i = 0; i < kChunk; i += 4 * kLanes) {
+    const auto scaled = [&](int vector) { return load<VF>(x + i + vector * kLanes) * factor; };
+    const VB bytes = round_to_bytes(scaled(0), scaled(1), scaled(2), scaled(3));
+    store(out.q + i, bytes);
+    store(quads + i / 4, quad_sums(bytes));
+    store(magnitudes + i / 4, quad_sums(bytes < 0 ? -bytes : bytes));
+  }
+  out.scale = scale;
+  bool fits = true;
+  for (int s = 0; s < 8; s++) {
+    const int low = sum_of<4>(quads + 8 * s), high = sum_of<4>(quads + 8 * s + 4);
+    out.sum16[2 * s] = low, out.sum16[2 * s + 1] = high, out.sum32[s] = low + high;
+    fits &= sum_of<8>(magnitudes + 8 * s) + __builtin_abs(low + high) <= 2 * kMaxSignedSum;
+  }
+  return fits;
+}
+
+}  // namespace
+
+void quantize_row(const float* row, int width, Activations out) {
+  for (int chunk = 0; chunk * kChunk < width; chunk++) {
+    const float* x = row + chunk * kChunk;
+    const int count = min(kChunk, width - chunk * kChunk);
+    uint8_t* to = out.at(chunk, 0);
+    if (out.kind == kFloatInput) {
+      memcpy(to, x, count * sizeof(float));
+      memset(to + count * sizeof(float), 0, (round_up(count, kSub) - count) * sizeof(float));
+    } else if (out.kind == kNarrowInput) {
+      quantize_narrow(x, count, *reinterpret_cast<NarrowChunk*>(to));
+    } else {
+      // Only 32 large inputs of one sign break the bound, and they can spare the bit that makes any inputs fit.
+      WideChunk& wide = *reinterpret_cast<WideChunk*>(to);
+      const float top = largest_magnitude<kChunk>(x);
+      if (!quantize_wide(x, top * (1.0f / 127), wide)) quantize_wide(x, top * (1.0f / (kMaxSignedSum / kSub)), wide);
+    }
+  }
+}
+
+}  // namespace pl::PL_ISA

@@ -1,0 +1,72 @@
+#include "kernels/matmul.h"
+
+#include <cstdlib>
+
+namespace pl::PL_ISA {
+namespace {
+
+// Up to here, unpacking a chunk again for each tile of tokens costs less than storing it unpacked.
+const int kMaxDirectTokens = getenv("DIRECT") ? atoi(getenv("DIRECT")) : 2 * kTile;
+
+template <class Visit>
+void each_dequantized_chunk(const Format& format, const uint8_t* panel, int columns, Visit visit) {
+  VF values[kChunk];
+  for (int from = 0; from < columns; from += kChunk, panel += format.panel_bytes(kChunk)) {
+    const int count = min(kChunk, columns - from);
+    format.dequantize(panel, ceil_div(count, kSub), values);
+    visit(from, count, values);
+  }
+}
+
+}  // namespace
+
+void multiply(const Format& format, Panels panels, int columns, Activations inputs, int tokens, float* totals,
+              Panels next) {
+  alignas(64) uint8_t unpacked[2][kMaxUnpackedBytes];
+  const int subs = ceil_div(columns, kSub), tiles = ceil_div(tokens, kTile);
+  const int small_tile = tokens / tiles, large_tiles = tokens % tiles;
+  const bool direct = tokens <= kMaxDirectTokens || !format.unpack;
+  const StepFunction* steps = direct ? format.direct : format.unpacked[panels.count - 1];
+  const size_t chunk_bytes = format.panel_bytes(kChunk), second = (panels.count - 1) * panels.stride;
+  const size_t next_half = next.bytes * next.count / 2;
+
+  StepArguments a;
+  a.totals_stride = kPair;
+  a.ahead[0] = next.data, a.ahead[1] = next.data + (next.count == 2 ? next.stride : next_half);
+  a.ahead_step = ceil_div(int(next_half), subs * tiles);
+  for (int chunk = 0; chunk * 8 < subs; chunk++) {
+    a.subs = min(8, subs - chunk * 8);
+    a.first = chunk == 0;
+    a.weights[0] = panels.data + chunk * chunk_bytes, a.weights[1] = a.weights[0] + second;
+    for (int p = 0; !direct && p < panels.count; p++) {
+      format.unpack(a.weights[p], a.subs, unpacked[p]);
+      a.weights[p] = unpacked[p];
+    }
+    for (int tile = 0, token = 0; tile < tiles; tile++) {
+      const int count = small_tile + (tile < large_tiles);
+      a.inputs = inputs.at(chunk, token);
+      a.totals = totals + token * kPair;
+      steps[count - 1](a);
+      a.ahead[0] += a.subs * a.ahead_step, a.ahead[1] += a.subs * a.ahead_step;
+      token += count;
+    }
+  }
+}
+
+void dequantize_row(const Format& format, const uint8_t* panel, int lane, int columns, float* out) {
+  each_dequantized_chunk(format, panel, columns, [&](int from, int count, const VF* values) {
+    for (int i = 0; i < count; i++) out[from + i] = values[i][lane];
+  });
+}
+
+bool is_finite(const Format& format, const uint8_t* panel, int columns) {
+  VI top = {};
+  each_dequantized_chunk(format, panel, columns, [&](int, int count, const VF* values) {
+    // A quantized weight is not finite only through a scale, and a scale spoils all 32 weights that it covers.
+    const int stride = format.input == kFloatInput ? 1 : kSub;
+    for (int i = 0; i < count; i += stride) top = max(top, magnitude_bits(values[i]));
+  });
+  return from_bits(reduce_max(top)) < kInfinity;
+}
+
+}  // namespace pl::PL_ISA

@@ -1,0 +1,247 @@
+// The inner step that all weight types share: one chunk of P panels against T tokens.
+//
+// A panel is kLanes rows, and a lane belongs to one row, so there is no horizontal sum. Order of additions: a block of
+// weights is summed in integers, scaled once, and added to the row's total in ascending order of blocks (of columns,
+// for floats). P, T and whether the weights were unpacked first therefore change no bit of the result.
+#pragma once
+
+#include "kernels/activations.h"
+
+namespace pl::PL_ISA {
+
+struct StepArguments {
+  const uint8_t* weights[2];  // this chunk of each panel
+  const void* inputs;         // this chunk of T tokens, side by side
+  float* totals;              // 2 * kLanes for each token
+  int totals_stride;
+  int subs;    // sub-blocks in this chunk; under 8 only at the end of a row
+  bool first;  // the totals start from zero
+  // Memory that is needed next. Each sub-block fetches `ahead_step` more bytes from both addresses.
+  const uint8_t* ahead[2];
+  int ahead_step;
+};
+
+PL_INLINE void fetch_ahead(const StepArguments& a, int sub) {
+  for (int at = sub * a.ahead_step, end = at + a.ahead_step; at < end; at += 64) {
+    __builtin_prefetch(a.ahead[0] + at, 0, 2);
+    __builtin_prefetch(a.ahead[1] + at, 0, 2);
+  }
+}
+
+#define PL_EACH(index, count) PL_UNROLL for (int index = 0; index < (count); index++)
+
+template <int P, int T>
+PL_INLINE void load_totals(const StepArguments& a, VF (&total)[T][P]) {
+  if (a.first) {
+    PL_EACH(t, T) PL_EACH(p, P) total[t][p] = VF{};
+  } else {
+    PL_EACH(t, T) PL_EACH(p, P) total[t][p] = load<VF>(a.totals + t * a.totals_stride + p * kLanes);
+  }
+}
+
+template <int P, int T>
+PL_INLINE void store_totals(const StepArguments& a, const VF (&total)[T][P]) {
+  float* const totals = a.totals;
+  const int stride = a.totals_stride;
+  PL_EACH(t, T) PL_EACH(p, P) store(totals + t * stride + p * kLanes, total[t][p]);
+}
+
+// Adds Run steps of four inputs each, from step `from` of sub-block `sub`, to `part`.
+template <class F, int Max, int Run, int P, int T, class Chunk>
+PL_INLINE void multiply_run(const StepArguments& a, const Chunk* x, int sub, int from, VI (&part)[T][P]) {
+  PL_EACH(i, Run) {
+    VU w[P];
+    PL_EACH(p, P) w[p] = F::quants(a.weights[p], sub, from + i);
+    PL_EACH(t, T) {
+      const VI inputs = splat_word(x[t].q + sub * kSub + 4 * (from + i));
+      PL_EACH(p, P) part[t][p] = mac<Max>(part[t][p], w[p], inputs);
+    }
+  }
+}
+
+// Weights that are floats. F provides column(chunk, index).
+struct FloatShape {
+  static constexpr InputKind kInput = kFloatInput;
+
+  template <class F, int P, int T>
+  static PL_INLINE void step(const StepArguments& a) {
+    const auto* x = static_cast<const FloatChunk*>(a.inputs);
+    VF total[T][P];
+    load_totals(a, total);
+    for (int sub = 0; sub < a.subs; sub++) {
+      fetch_ahead(a, sub);
+      _Pragma("GCC unroll 4") for (int i = 0; i < kSub; i++) {
+        VF w[P];
+        PL_EACH(p, P) w[p] = F::column(a.weights[p], sub * kSub + i);
+        PL_EACH(t, T) PL_EACH(p, P) total[t][p] = fma(w[p], splat(x[t].x[sub * kSub + i]), total[t][p]);
+      }
+    }
+    store_totals(a, total);
+  }
+
+  template <class F>
+  static void dequantize(const uint8_t* chunk, int subs, VF* columns) {
+    for (int i = 0; i < subs * kSub; i++) columns[i] = F::column(chunk, i);
+  }
+};
+
+// The value of byte `index` in each lane of what `quants` returns.
+template <int Max>
+PL_INLINE VF quant_value(VU quants, int index) {
+  if (Max == kSigned && kSignedOffset == 0) return to_float(VI(quants << (24 - 8 * index)) >> 24);
+  return to_float(VI(quants >> 8 * index & 0xff));
+}
+
+// Blocks of 32: weight = scale * (quant - Offset) + min, with quants from 0 to Max.
+// F provides scale(chunk, sub), quants(chunk, sub, step) and, with HasMin, minimum(chunk, sub).
+template <int Max, int Offset, bool HasMin>
+struct NarrowShape {
+  static constexpr InputKind kInput = kNarrowInput;
+
+  struct Unpacked {
+    VU q[8][8];
+    VF scales[8], minimums[HasMin ? 8 : 1];
+
+    static const Unpacked& of(const uint8_t* chunk) { return *reinterpret_cast<const Unpacked*>(chunk); }
+    static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) { return of(chunk).q[sub][step]; }
+    static PL_INLINE VF scale(const uint8_t* chunk, int sub) { return of(chunk).scales[sub]; }
+    static PL_INLINE VF minimum(const uint8_t* chunk, int sub) { return of(chunk).minimums[sub]; }
+  };
+
+  template <class F>
+  static PL_INLINE void unpack(const uint8_t* chunk, int subs, Unpacked& out) {
+    for (int sub = 0; sub < subs; sub++) {
+      PL_EACH(step, 8) out.q[sub][step] = F::quants(chunk, sub, step);
+      out.scales[sub] = F::scale(chunk, sub);
+      if constexpr (HasMin) out.minimums[sub] = F::minimum(chunk, sub);
+    }
+  }
+
+  template <class F, int P, int T>
+  static PL_INLINE void step(const StepArguments& a) {
+    const auto* x = static_cast<const NarrowChunk*>(a.inputs);
+    VF total[T][P];
+    load_totals(a, total);
+    PL_NO_UNROLL
+    for (int sub = 0; sub < a.subs; sub++) {
+      fetch_ahead(a, sub);
+      VI sum[T][P], part[T][P];
+      PL_EACH(t, T) PL_EACH(p, P) sum[t][p] = splat_word(x[t].negated_sum + sub) * Offset;
+      PL_EACH(run, 8 / kRun<Max>) {
+        PL_EACH(t, T) PL_EACH(p, P) part[t][p] = start(sum[t][p]);
+        multiply_run<F, Max, kRun<Max>>(a, x, sub, run * kRun<Max>, part);
+        PL_EACH(t, T) PL_EACH(p, P) sum[t][p] = finish(sum[t][p], part[t][p]);
+      }
+      PL_EACH(p, P) {
+        const VF scale = F::scale(a.weights[p], sub);
+        PL_EACH(t, T) {
+          VF value = to_float(sum[t][p]) * scale;
+          if constexpr (HasMin) {
+            value = fma(-F::minimum(a.weights[p], sub), to_float(splat_word(x[t].negated_sum + sub)), value);
+          }
+          total[t][p] = fma(value, splat(x[t].scale[sub]), total[t][p]);
+        }
+      }
+    }
+    store_totals(a, total);
+  }
+
+  template <class F>
+  static void dequantize(const uint8_t* chunk, int subs, VF* columns) {
+    Unpacked u;
+    unpack<F>(chunk, subs, u);
+    for (int i = 0; i < subs * kSub; i++) {
+      columns[i] = u.scales[i / kSub] * (quant_value<Max>(u.q[i / kSub][i / 4 % 8], i % 4) - float(Offset));
+      if constexpr (HasMin) columns[i] += u.minimums[i / kSub];
+    }
+  }
+};
+
+// Blocks of 256, in groups of Group (16 or 32) weights: weight = d * scale[group] * quant - dmin * min[group].
+// F provides scales(chunk), quants(chunk, sub, step), and kUnroll: the sub-blocks after which its code repeats.
+template <int Group, int Max>
+struct WideShape {
+  static constexpr InputKind kInput = kWideInput;
+  static constexpr int kGroups = kChunk / Group;
+  static constexpr int kSteps = kRun<Max> < Group / 4 ? kRun<Max> : Group / 4;
+
+  struct Scales {
+    VF d, dmin;
+    VI scale[kGroups];          // as lane_scale gives them
+    VI min_pairs[kGroups / 2];  // two groups' minimums, 16 bits each
+
+    PL_INLINE void set_pair(int pair, VI scale0, VI scale1, VI min0, VI min1) {
+      scale[2 * pair] = lane_scale<Max>(scale0), scale[2 * pair + 1] = lane_scale<Max>(scale1);
+      min_pairs[pair] = VI((VU(min0) & 0xffff) | VU(min1) << 16);
+    }
+  };
+
+  struct Unpacked {
+    static constexpr int kUnroll = 1;
+    VU q[8][8];
+    Scales all;
+
+    static const Unpacked& of(const uint8_t* chunk) { return *reinterpret_cast<const Unpacked*>(chunk); }
+    static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) { return of(chunk).q[sub][step]; }
+    static PL_INLINE const Scales& scales(const uint8_t* chunk) { return of(chunk).all; }
+  };
+
+  template <class F>
+  static PL_INLINE void unpack(const uint8_t* chunk, int, Unpacked& out) {
+    out.all = F::scales(chunk);
+    PL_NO_UNROLL
+    for (int base = 0; base < 8; base += F::kUnroll) {
+      PL_EACH(i, F::kUnroll) PL_EACH(step, 8) out.q[base + i][step] = F::quants(chunk, base + i, step);
+    }
+  }
+
+  template <class F, int P, int T>
+  static PL_INLINE void step(const StepArguments& a) {
+    const auto* x = static_cast<const WideChunk*>(a.inputs);
+    const Scales &first = F::scales(a.weights[0]), &last = F::scales(a.weights[P - 1]);
+    const Scales* const scales[2] = {&first, &last};
+    VI sum[T][P] = {};
+    PL_NO_UNROLL
+    for (int round = 0; round < 8 / F::kUnroll; round++) {
+      PL_EACH(i, F::kUnroll) {
+        const int sub = round * F::kUnroll + i;
+        fetch_ahead(a, sub);
+        PL_EACH(run, 8 / kSteps) {
+          VI part[T][P] = {};
+          multiply_run<F, Max, kSteps>(a, x, sub, run * kSteps, part);
+          PL_EACH(p, P) {
+            const VI scale = scales[p]->scale[sub * (kSub / Group) + run * kSteps * 4 / Group];
+            PL_EACH(t, T) sum[t][p] = finish_scaled<Max>(sum[t][p], part[t][p], scale);
+          }
+        }
+      }
+    }
+    VI offset[T][P] = {};
+    PL_EACH(pair, kGroups / 2) PL_EACH(t, T) {
+      const VI sums = splat_word((Group == 16 ? x[t].sum16 : x[t].sum32) + 2 * pair);
+      PL_EACH(p, P) offset[t][p] = dot2(offset[t][p], scales[p]->min_pairs[pair], sums);
+    }
+    VF value[T][P], total[T][P];
+    PL_EACH(t, T) PL_EACH(p, P) {
+      value[t][p] = fma(-scales[p]->dmin, to_float(offset[t][p]), scales[p]->d * to_float(sum[t][p]));
+    }
+    load_totals(a, total);
+    PL_EACH(t, T) PL_EACH(p, P) total[t][p] = fma(value[t][p], splat(x[t].scale), total[t][p]);
+    store_totals(a, total);
+  }
+
+  template <class F>
+  static void dequantize(const uint8_t* chunk, int subs, VF* columns) {
+    Unpacked u;
+    unpack<F>(chunk, subs, u);
+    for (int group = 0; group < kGroups; group++) {
+      const VF scale = u.all.d * to_float(VI(VU(u.all.scale[group]) << 16) >> 16);
+      const VF offset = u.all.dmin * to_float(VI(VU(u.all.min_pairs[group / 2]) << (group % 2 ? 0 : 16)) >> 16);
+      for (int i = group * Group; i < (group + 1) * Group; i++) {
+        columns[i] = scale * quant_value<Max>(u.q[i / kSub][i / 4 % 8], i % 4) - offset;
+      }
+    }
+  }
+};
+
+}  // namespace pl::PL_ISA

@@ -1,0 +1,85 @@
+"""A loaded model that answers requests. The library and the server talk to it only by submit, cancel and events."""
+
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pyllama.engine.config import EngineConfig
+from pyllama.engine.generation import Generation
+from pyllama.engine.loop import Loop
+from pyllama.engine.request import Request, Sink
+from pyllama.engine.runner import Runner
+from pyllama.engine.sampling import default_sampling
+from pyllama.errors import BusyError, EngineError
+from pyllama.modelfile import open_model
+from pyllama.models import describe
+from pyllama.models.loader import OnLoad
+from pyllama.text import ChatTemplate, Tokenizer
+
+MAX_WAITING = 1024  # requests, beyond the running ones
+
+
+@dataclass(frozen=True)
+class Ticket:
+    cancel: Callable[[], None]  # from any thread, at any time; the request ends with Done("cancelled")
+
+
+class Engine:
+    def __init__(
+        self, path: str | os.PathLike[str], config: EngineConfig | None = None, on_load: OnLoad | None = None
+    ) -> None:
+        self.config = config or EngineConfig()
+        self.file = open_model(path)
+        self.spec = describe(self.file)
+        self.tokenizer = Tokenizer(self.file.metadata)
+        self.template = ChatTemplate(self.file.metadata, self.tokenizer)
+        self.default_sampling = default_sampling(self.file.metadata)
+        runner = Runner(self.file, self.spec, self.config, on_load)
+        self.context = runner.kv.context
+        self._process = os.getpid()
+        self._places = threading.Semaphore(self.config.parallel + MAX_WAITING)
+        self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
+        self._loop: Loop | None = Loop(runner, partial(_deliver_end, self._places))
+        self._loop.thread.start()
+
+    @property
+    def error(self) -> EngineError | None:
+        """Set once the engine has failed. It then refuses every request."""
+        loop = self._loop
+        return loop.error if loop else None
+
+    def submit(self, request: Request, sink: Sink) -> Ticket:
+        if os.getpid() != self._process:
+            raise EngineError("a model cannot be used after fork; load it in the child process")
+        generation = Generation(request, sink, self.tokenizer, self.context)
+        with self._lock:
+            loop = self._loop
+            if loop is None or loop.error:
+                raise EngineError(str(loop.error) if loop else "the model is closed")
+            if not self._places.acquire(blocking=False):
+                raise BusyError(f"{MAX_WAITING} requests are waiting already; try again later")
+            loop.post(partial(loop.scheduler.add, generation))
+        return Ticket(partial(self._cancel, generation))
+
+    def close(self) -> None:
+        """Cancel all requests, wait for their last events, and free the memory."""
+        if os.getpid() != self._process:
+            return
+        with self._lock:
+            loop, self._loop = self._loop, None
+        if loop:
+            loop.stop()
+            if loop.thread is not threading.current_thread():
+                loop.thread.join()
+
+    def _cancel(self, generation: Generation) -> None:
+        if loop := self._loop:
+            loop.cancel(generation)
+
+
+def _deliver_end(places: threading.Semaphore, generation: Generation) -> None:
+    places.release()
+    assert generation.end is not None
+    generation.emit(generation.end)

@@ -1,0 +1,135 @@
+"""One request's way from its prompt to its last event."""
+
+import logging
+import time
+from collections.abc import Callable
+from numbers import Integral
+from reprlib import repr as brief
+from typing import Literal
+
+import numpy as np
+
+from pyllama.engine.prefix_tree import Match
+from pyllama.engine.request import Done, Event, Failed, Progress, Request, Sink, Timings, Token
+from pyllama.engine.sampling import Sampler, top_logprobs
+from pyllama.engine.sampling_stages import Logits
+from pyllama.engine.scheduler import Sequence
+from pyllama.errors import ContextOverflowError, PyllamaError, RequestError
+from pyllama.text import TextStream, Tokenizer
+
+logger = logging.getLogger(__name__)
+
+MAX_TOP_LOGPROBS = 1024
+
+Reason = Literal["eos", "stop", "length", "context", "cancelled"]
+
+
+class Generation(Sequence):
+    """Built on the submitting thread, which so gets the errors of a bad request. From then on it is the engine's."""
+
+    def __init__(self, request: Request, sink: Sink, tokenizer: Tokenizer, context: int) -> None:
+        _check_count("max_tokens", request.max_tokens, None)
+        _check_count("the number of log-probs", request.top_logprobs, MAX_TOP_LOGPROBS)
+        tokens = _checked_prompt(request, tokenizer.size, context)
+        message_ends = np.flatnonzero(np.isin(tokens, list(tokenizer.end_ids))) + 1
+        super().__init__(tokens, message_ends.tolist(), request.cache_prompt)
+        self.request = request
+        self.cancelled = False  # any thread may set it
+        self.end: Done | Failed | None = None  # set once it wants no more steps
+        self._sink: Callable[[Event], None] = sink
+        self._context = context
+        self._end_ids = tokenizer.end_ids
+        self._sampler = Sampler(request.sampling, tokenizer.size, tokenizer.end_ids)
+        self._text = TextStream(tokenizer, request.stop, request.special)
+        self._cached = 0
+        self._submitted = time.monotonic()
+        self._started: float | None = None
+        self._first_token: float | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def started(self, match: Match) -> None:
+        if self._started is None:
+            self._started, self._cached = time.monotonic(), match.usable
+            self.report_progress()
+        if match.usable < len(self.tokens) - 1:
+            logger.info("reusing %d of %d tokens: %s", match.usable, len(self.tokens), self._why_missed(match))
+
+    def report_progress(self) -> None:
+        if self._started is not None and not self.generated:
+            self.emit(Progress(self.prompt_length, self._cached, self.computed, time.monotonic() - self._started))
+
+    def take(self, logits: Logits) -> None:
+        """Choose the next token from the logits of the last known one."""
+        if self.request.max_tokens == 0:
+            return self.finish("length")
+        try:
+            token = self._sampler.sample(logits, self.tokens)
+        except PyllamaError as error:
+            self.end = Failed(error)
+            return None
+        self.tokens.append(token)
+        self._first_token = self._first_token or time.monotonic()
+        text = "" if token in self._end_ids else self._text.push(token)
+        count = self.request.top_logprobs
+        self.emit(Token(token, text) if count is None else Token(token, text, *top_logprobs(logits, token, count)))
+        if token in self._end_ids:
+            self.finish("eos")
+        elif self._text.stop_string is not None:
+            self.finish("stop")
+        elif self.generated == self.request.max_tokens:
+            self.finish("length")
+        elif len(self.tokens) >= self._context:
+            self.finish("context")
+        return None
+
+    def finish(self, reason: Reason) -> None:
+        now = time.monotonic()
+        started, first_token = self._started or now, self._first_token or now
+        timings = Timings(
+            cached_tokens=self._cached,
+            prompt_tokens=self.prompt_length,
+            prompt_seconds=first_token - started,
+            generated_tokens=self.generated,
+            generated_seconds=now - first_token,
+            queue_seconds=started - self._submitted,
+        )
+        self.end = Done(reason, self._text.flush(), self._text.stop_string, timings)
+
+    def emit(self, event: Event) -> None:
+        try:
+            self._sink(event)
+        except Exception:  # one broken listener, such as a closed event loop, must not stop the engine
+            logger.debug("a request's listener failed", exc_info=True)
+            self.cancelled = True
+
+    def _why_missed(self, match: Match) -> str:
+        if not self.use_cache:
+            return "the request bypasses the cache"
+        if match.usable < match.known:
+            return f"{match.known} match, but their window was evicted; a larger --cache-ram would keep it"
+        return "the rest is new, was changed or was evicted" if match.known else "no cached text starts like this one"
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def _check_count(name: str, value: int | None, most: int | None) -> None:
+    if value is not None and not (_is_integer(value) and value >= 0 and (most is None or value <= most)):
+        span = "0 up" if most is None else f"0 to {most}"
+        raise RequestError(f"{name} must be a whole number from {span}, not {brief(value)}")
+
+
+def _checked_prompt(request: Request, vocabulary: int, context: int) -> list[int]:
+    prompt = request.prompt
+    if len(prompt) == 0:
+        raise RequestError("the prompt is empty")
+    if len(prompt) >= context:
+        raise ContextOverflowError(len(prompt), context)
+    for token in prompt:
+        if not ((type(token) is int or _is_integer(token)) and 0 <= token < vocabulary):
+            raise RequestError(f"the prompt has {brief(token)}, but token ids are whole numbers below {vocabulary}")
+    return list(map(int, prompt))

@@ -1,0 +1,47 @@
+"""Forward passes over one sequence, with no scheduler or sampling: what `bench` and `perplexity` measure."""
+
+from collections.abc import Iterator, Sequence
+
+from pyllama.engine.prefix_cache import PrefixCache
+from pyllama.engine.runner import Runner
+from pyllama.engine.sampling_stages import Logits
+from pyllama.native.limits import GENERATING, READING
+
+
+class Passes:
+    """The calling thread becomes the first worker."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._cache = PrefixCache(runner.kv, runner.decoder)
+        self._tokens: list[int] = []
+        self._lease = self._cache.acquire(self._cache.find([], 0))
+        runner.take_seat()
+
+    def rewind(self, position: int) -> None:
+        """Go back to `position`, computing again whatever of it the cache did not keep."""
+        self._cache.release(self._lease)
+        kept = self._tokens[:position]
+        match = self._cache.find(kept, position)
+        self._lease = self._cache.acquire(match, prompt_length=position)
+        self._cache.forget(self._tokens)
+        self._tokens = kept[: match.usable]
+        self.compute(kept[match.usable :], 0)
+
+    def compute(self, tokens: Sequence[int], outputs: int = 1) -> None:
+        for _ in self.logits(tokens, outputs):
+            pass
+
+    def logits(self, tokens: Sequence[int], outputs: int) -> Iterator[Logits]:
+        """Append `tokens`, and give the logits of the last `outputs` of them, step by step."""
+        lease, size = self._lease, self._runner.kv.step_tokens
+        for start in range(0, len(tokens), size):
+            part = tokens[start : start + size]
+            wanted = min(len(part), max(0, start + len(part) + outputs - len(tokens)))
+            self._tokens += part
+            self._cache.extend(lease, len(self._tokens))
+            team = READING if len(part) > 1 else GENERATING
+            logits = self._runner.decoder.step([(part, lease.computed, wanted, lease.tables)], team)
+            assert logits is not None
+            self._cache.advance(lease, self._tokens, len(self._tokens))
+            yield logits

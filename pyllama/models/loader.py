@@ -1,0 +1,97 @@
+"""Reads a model's weights from its files into native memory."""
+
+import mmap
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.errors import ModelError
+from pyllama.modelfile import ModelFile, TensorInfo
+from pyllama.models.spec import Vector
+from pyllama.native.model import Model
+from pyllama.native.runtime import Isa
+
+OnLoad = Callable[[int, int], None]  # bytes done and in all; it may raise to stop the loading
+
+
+def check_types(file: ModelFile, isa: Isa) -> None:
+    """Refuse a file with a weight type that has no kernels."""
+    for tensor in file.tensors.values():
+        if not isa.panel_bytes(tensor.type, 256):
+            known = ", ".join(kind.name for kind in gguf.GGMLQuantizationType if isa.panel_bytes(kind, 256))
+            raise ModelError(
+                f"{tensor.path} stores {tensor.name} as {tensor.type.name}, which pyllama cannot compute with; "
+                f"get a file that uses only {known}"
+            )
+
+
+def load_weights(model: Model, on_load: OnLoad | None, *, check: bool = False, drop_cache: bool = False) -> None:
+    """Fill an allocated model. `check` looks for NaN and Inf; `drop_cache` keeps the files out of the page cache."""
+    sizes = [matrix.experts * matrix.rows * matrix.tensor.nbytes // _rows(matrix.tensor) for matrix in model.matrices]
+    read = [index for index in range(len(sizes)) if check or index not in model.file_backed]
+    done, total = 0, sum(sizes[index] for index in read)
+    with ExitStack() as stack:
+        paths = {part.tensor.path for part in (*model.matrices, *(vector for vector, _ in model.vectors))}
+        files = {path: stack.enter_context(path.open("rb")).fileno() for path in paths}
+        for vector, values in model.vectors:
+            values[:] = _read_vector(files[vector.tensor.path], vector)
+        _map_experts(model, files)
+        for index in read:
+            if on_load:
+                on_load(done, total)
+            tensor = model.matrices[index].tensor
+            try:
+                expert = model.load(index, files[tensor.path], _offset(model, index), check)
+            except EOFError:
+                raise _cut_short(tensor) from None
+            except OSError as error:
+                raise ModelError(f"cannot read {tensor.name} from {tensor.path}: {error.strerror}") from None
+            if expert is not None:
+                raise _not_finite(tensor, f", expert {expert}," if len(tensor.shape) == 3 else "")
+            if drop_cache and index not in model.file_backed:
+                os.posix_fadvise(files[tensor.path], tensor.offset, tensor.nbytes, os.POSIX_FADV_DONTNEED)
+            done += sizes[index]
+    if on_load:
+        on_load(done, total)
+
+
+def _rows(tensor: TensorInfo) -> int:
+    return int(np.prod(tensor.shape[:-1]))
+
+
+def _offset(model: Model, index: int) -> int:
+    matrix = model.matrices[index]
+    return matrix.tensor.offset + matrix.first_row * matrix.tensor.nbytes // _rows(matrix.tensor)
+
+
+def _map_experts(model: Model, files: dict[Path, int]) -> None:
+    paths = {model.matrices[index].tensor.path for index in model.file_backed}
+    maps = {path: mmap.mmap(files[path], 0, prot=mmap.PROT_READ) for path in paths}
+    for index in model.file_backed:
+        model.map(index, maps[model.matrices[index].tensor.path], _offset(model, index))
+
+
+def _read_vector(file: int, vector: Vector) -> NDArray[np.float32]:
+    tensor = vector.tensor
+    data = os.pread(file, tensor.nbytes, tensor.offset)
+    if len(data) < tensor.nbytes:
+        raise _cut_short(tensor)
+    values = gguf.dequantize(np.frombuffer(data, np.uint8), tensor.type)[vector.first : vector.first + vector.size]
+    if not np.isfinite(values).all():
+        raise _not_finite(tensor, "")
+    return values
+
+
+def _cut_short(tensor: TensorInfo) -> ModelError:
+    return ModelError(f"{tensor.path} was cut short while {tensor.name} was being read; download it again")
+
+
+def _not_finite(tensor: TensorInfo, where: str) -> ModelError:
+    return ModelError(
+        f"{tensor.path} is damaged: {tensor.name}{where} holds NaN or Inf; download or quantize the model again"
+    )

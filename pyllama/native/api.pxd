@@ -1,0 +1,117 @@
+# csrc/api.h, which documents all of this.
+from libc.stdint cimport int32_t, int64_t, uint8_t
+
+cdef extern from "api.h" nogil:
+    enum:
+        PL_MAX_NODES, PL_MAX_HEAD_SIZE, PL_PAGE_TOKENS, PL_CHUNK_TOKENS, PL_TEAMS, PL_KV_POOLS, PL_PHASES
+        PL_LOAD_SHORT, PL_LOAD_NOT_FINITE
+
+    ctypedef struct pl_seat:
+        int32_t cpu, node, group, teams
+
+    ctypedef struct pl_pool
+    ctypedef struct pl_decoder
+
+    pl_pool* pl_pool_create(const pl_seat*, int, const int32_t*, int, int)
+    void pl_pool_destroy(pl_pool*)
+    void pl_pool_take_seat(pl_pool*)
+    int pl_pool_pin_error(const pl_pool*)
+    int pl_pool_bind_error(const pl_pool*)
+    void* pl_allocate(pl_pool*, int, size_t)
+    void pl_release(void*, size_t)
+
+    ctypedef struct pl_matrix:
+        int32_t type, experts, rows, columns
+        const float* bias
+        int32_t first_panel[PL_MAX_NODES + 1]
+        uint8_t* data[PL_MAX_NODES]
+        const uint8_t* mapped
+        int64_t file_stride
+
+    ctypedef struct pl_rope:
+        int32_t pairs, adjacent
+        float magnitude
+        const double* frequencies
+        const float* factors
+
+    ctypedef struct pl_attention:
+        const float *norm
+        const float *q_norm
+        const float *k_norm
+        const float *post_norm
+        int32_t heads, kv_heads, head_size, window, rope
+        float score_scale
+        const pl_matrix *q
+        const pl_matrix *k
+        const pl_matrix *v
+        const pl_matrix *gate
+        const pl_matrix *output
+
+    ctypedef struct pl_mlp:
+        const pl_matrix *gate
+        const pl_matrix *up
+        const pl_matrix *down
+        float clamp
+
+    ctypedef struct pl_feed_forward:
+        const float *norm
+        const float *post_norm
+        const float *selection_bias
+        pl_mlp shared, routed
+        const pl_matrix* router
+        int32_t used, sigmoid, normalize
+        float scale
+
+    ctypedef struct pl_layer:
+        pl_attention attention
+        pl_feed_forward feed_forward
+
+    ctypedef struct pl_model:
+        int32_t width, nodes, layer_count, rope_count
+        float epsilon, embedding_scale, residual_scale, logit_scale
+        const pl_matrix *embedding
+        const pl_matrix *output
+        const float* output_norm
+        const pl_layer* layers
+        const pl_rope* ropes
+
+    ctypedef struct pl_limits:
+        int32_t tokens, sequences, context, key_type, value_type
+        int32_t pages[PL_KV_POOLS]
+
+    ctypedef struct pl_sizes:
+        int64_t shared_scratch, worker_scratch
+        int64_t page[PL_KV_POOLS]
+        int32_t kv_by_head
+
+    ctypedef struct pl_sequence:
+        const int32_t* tokens
+        int32_t count, position, outputs
+        const int32_t* pages[PL_KV_POOLS]
+
+    ctypedef struct pl_batch:
+        const pl_sequence* sequences
+        int32_t count, team
+        float* logits
+        int32_t logits_stride, timed
+
+    ctypedef struct pl_tally:
+        int64_t busy_ns, wait_ns, bytes, operations, items, barriers
+
+    ctypedef struct pl_isa:
+        const char* name
+        int32_t lanes
+        int64_t (*panel_bytes)(int, int) noexcept nogil
+        int (*load)(pl_pool*, const pl_matrix*, int, int64_t, int, int32_t*) noexcept nogil
+        void (*measure)(const pl_model*, const pl_limits*, pl_sizes*) except + nogil
+        pl_decoder* (*create)(pl_pool*, const pl_model*, const pl_limits*) except + nogil
+        void (*destroy)(pl_decoder*) noexcept nogil
+        int (*step)(pl_decoder*, const pl_batch*, const int32_t*) noexcept nogil
+        void (*copy_page)(pl_decoder*, int, int, int) noexcept nogil
+        void (*discard_page)(pl_decoder*, int, int) noexcept nogil
+        void (*transfer)(pl_decoder*, int, int, int, int, uint8_t*, int) noexcept nogil
+        pl_tally* (*tallies)(pl_decoder*, int) noexcept nogil
+        void (*multiply)(const pl_matrix*, const float*, int, float*, float*) except + nogil
+
+    const pl_isa* pl_isa_at(int)
+    void pl_set_flag(int32_t*, int32_t)

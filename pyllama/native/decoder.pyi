@@ -1,0 +1,35 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.native.limits import Limits
+from pyllama.native.model import Model
+from pyllama.native.runtime import Flag
+
+PHASES: tuple[str, ...]
+TALLIES: tuple[str, ...]
+
+def measure(model: Model, limits: Limits) -> tuple[int, int, tuple[int, int], bool]:
+    """Bytes of shared scratch, of each worker's scratch and of a page in each pool; whether KV is split by head."""
+
+class Decoder:
+    model: Model
+    page_bytes: tuple[int, int]  # 0 for a pool that no layer uses
+    cancel: Flag
+    timed: bool
+    def __init__(self, model: Model, limits: Limits) -> None: ...
+    def step(
+        self, sequences: Sequence[tuple[Sequence[int], int, int, Sequence[NDArray[np.int32]]]], team: int
+    ) -> NDArray[np.float32] | None:
+        """Compute (tokens, first position, how many of the last get logits, page table of each pool) of each sequence.
+
+        Returns the logits, or None if `cancel` cut the step short.
+        """
+    def copy_page(self, pool: int, source: int, target: int) -> None: ...
+    def discard_page(self, pool: int, page: int) -> None: ...
+    def read_page(self, pool: int, page: int, first: int, count: int) -> bytearray:
+        """For each position, layer and KV head: K, then V, as rows of a GGUF tensor. The same on every CPU."""
+    def write_page(self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
+    def tallies(self) -> NDArray[np.int64]:
+        """Running totals, indexed by seat, PHASES and TALLIES."""

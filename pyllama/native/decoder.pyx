@@ -1,0 +1,152 @@
+"""The step: a model with its KV pages and scratch memory."""
+
+cimport cython
+from libcpp.vector cimport vector
+
+import numpy as np
+
+from pyllama.native.api cimport *
+from pyllama.native.model cimport Model
+from pyllama.native.runtime cimport Flag
+
+PHASES = ("rows", "qkv", "attention", "fold", "attention output", "router, shared gate/up", "expert gate/up", "down", "head")
+TALLIES = ("busy_ns", "wait_ns", "bytes", "operations", "items", "barriers")
+KV_TYPES = {"f16": 1, "q8_0": 8}
+
+
+cdef pl_limits checked(limits) except *:
+    cdef pl_limits c
+    c.tokens, c.sequences, c.context = limits.tokens, limits.sequences, limits.context
+    c.key_type, c.value_type = KV_TYPES[limits.key_type], KV_TYPES[limits.value_type]
+    c.pages[0], c.pages[1] = limits.pages
+    if not (0 < c.tokens <= 1 << 16 and 0 < c.sequences <= 1 << 16 and 0 < c.context <= 1 << 30):
+        raise ValueError("the step's limits are out of range")
+    if not (0 <= c.pages[0] <= 1 << 26 and 0 <= c.pages[1] <= 1 << 26):
+        raise ValueError("too many KV pages")
+    return c
+
+
+def measure(Model model not None, limits):
+    cdef pl_limits c = checked(limits)
+    cdef pl_sizes sizes
+    model.isa.table.measure(&model.description, &c, &sizes)
+    return sizes.shared_scratch, sizes.worker_scratch, (sizes.page[0], sizes.page[1]), bool(sizes.kv_by_head)
+
+
+@cython.no_gc_clear
+cdef class Decoder:
+    cdef pl_decoder* handle
+    cdef const pl_isa* isa
+    cdef pl_limits limits
+    cdef readonly Model model
+    cdef readonly tuple page_bytes
+    cdef readonly Flag cancel
+    cdef public bint timed
+
+    def __cinit__(self, Model model not None, limits):
+        if model.pool is None or model.unmapped:
+            raise ValueError("the model has no memory yet")
+        self.model, self.isa, self.limits, self.cancel = model, model.isa.table, checked(limits), Flag()
+        self.page_bytes = measure(model, limits)[2]
+        self.handle = self.isa.create(model.pool.handle, &model.description, &self.limits)
+        if not self.handle:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.handle and not self.model.pool.inherited():
+            self.isa.destroy(self.handle)
+
+    cdef int check_page(self, int pool, int page) except -1:
+        if not (0 <= pool < PL_KV_POOLS and 0 <= page < self.limits.pages[pool]):
+            raise IndexError(f"no page {page} in pool {pool}")
+
+    cdef const int32_t* checked_pages(self, int pool, table, const pl_sequence* s) except? NULL:
+        if not self.page_bytes[pool]:
+            return NULL
+        cdef const int32_t[::1] pages = table
+        cdef int index, first = max(0, s.position + 1 - self.model.window) if pool else 0
+        for index in range(first // PL_PAGE_TOKENS, (s.position + s.count - 1) // PL_PAGE_TOKENS + 1):
+            self.check_page(pool, pages[index])
+        return &pages[0]
+
+    def step(self, sequences, int team):
+        cdef vector[pl_sequence] entries
+        cdef vector[int32_t] tokens
+        cdef pl_sequence s
+        cdef int32_t token
+        cdef int outputs = 0, done
+        if not (0 < len(sequences) <= self.limits.sequences and 0 <= team < PL_TEAMS):
+            raise ValueError("no such team or number of sequences")
+        tokens.reserve(self.limits.tokens)  # the entries point into it
+        sequences = tuple(sequences)
+        for ids, position, wanted, tables in sequences:
+            s.count, s.position, s.outputs, s.tokens = len(ids), position, wanted, tokens.data() + tokens.size()
+            if not 0 < s.count <= self.limits.tokens - <int>tokens.size() or not 0 <= s.outputs <= s.count:
+                raise ValueError("too many or too few tokens for one step")
+            if not 0 <= s.position <= self.limits.context - s.count:
+                raise ValueError("a position lies outside the context")
+            for index in range(s.count):
+                token = ids[index]
+                if not 0 <= token < self.model.vocabulary:
+                    raise ValueError(f"token {token} is outside the vocabulary")
+                tokens.push_back(token)
+            for pool in range(PL_KV_POOLS):
+                s.pages[pool] = self.checked_pages(pool, tables[pool], &s)
+            entries.push_back(s)
+            outputs += s.outputs
+
+        stride = -(-self.model.vocabulary // 32) * 32
+        logits = np.empty((max(outputs, 1), stride), np.float32)
+        cdef float[:, ::1] view = logits
+        cdef pl_batch batch = pl_batch(entries.data(), entries.size(), team, &view[0, 0], stride, self.timed)
+        self.model.pool.claim()
+        with nogil:
+            done = self.isa.step(self.handle, &batch, &self.cancel.value)
+        self.model.pool.busy = False
+        return logits[:outputs, : self.model.vocabulary] if done else None
+
+    def copy_page(self, int pool, int source, int target):
+        self.check_page(pool, source)
+        self.check_page(pool, target)
+        self.model.pool.claim()
+        with nogil:
+            self.isa.copy_page(self.handle, pool, source, target)
+        self.model.pool.busy = False
+
+    def discard_page(self, int pool, int page):
+        self.check_page(pool, page)
+        self.model.pool.claim()
+        self.isa.discard_page(self.handle, pool, page)
+        self.model.pool.busy = False
+
+    def read_page(self, int pool, int page, int first, int count):
+        self.check_page(pool, page)
+        saved = bytearray(count * self.page_bytes[pool] // PL_PAGE_TOKENS)
+        self.transfer(pool, page, first, count, saved, False)
+        return saved
+
+    def write_page(self, int pool, int page, int first, int count, saved):
+        self.check_page(pool, page)
+        self.transfer(pool, page, first, count, saved, True)
+
+    cdef transfer(self, int pool, int page, int first, int count, const uint8_t[::1] saved, bint restore):
+        if not (0 <= first and 0 < count <= PL_PAGE_TOKENS - first):
+            raise ValueError("the positions lie outside a page")
+        if saved.shape[0] != count * self.page_bytes[pool] // PL_PAGE_TOKENS:
+            raise ValueError("the bytes do not match the positions")
+        cdef uint8_t* data = <uint8_t*>&saved[0]
+        self.model.pool.claim()
+        with nogil:
+            self.isa.transfer(self.handle, pool, page, first, count, data, restore)
+        self.model.pool.busy = False
+
+    def tallies(self):
+        cdef pl_tally* t
+        result = np.empty((self.model.pool.size, PL_PHASES, len(TALLIES)), np.int64)
+        self.model.pool.claim()
+        for seat in range(self.model.pool.size):
+            for phase in range(PL_PHASES):
+                t = self.isa.tallies(self.handle, seat) + <int>phase
+                result[seat, phase] = t.busy_ns, t.wait_ns, t.bytes, t.operations, t.items, t.barriers
+        self.model.pool.busy = False
+        return result

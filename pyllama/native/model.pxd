@@ -1,0 +1,28 @@
+from libcpp.deque cimport deque
+from libcpp.vector cimport vector
+
+from pyllama.native.api cimport *
+from pyllama.native.runtime cimport Isa, Pool
+
+
+cdef class Model:
+    cdef pl_model description
+    cdef deque[pl_matrix] descriptions  # of `matrices`; a deque never moves them
+    cdef vector[pl_layer] layers
+    cdef vector[pl_rope] ropes
+    cdef dict matrix_indices, rope_indices
+    cdef list shares, referenced
+    cdef set unmapped
+    cdef readonly Isa isa
+    cdef readonly Pool pool
+    cdef readonly list matrices, vectors, memory, node_bytes
+    cdef readonly frozenset file_backed
+    cdef readonly int vocabulary, window
+
+    cdef const float* add_vector(self, values, int size) except? NULL
+    cdef const pl_matrix* add_matrix(self, matrix, int experts, int rows, int columns) except? NULL
+    cdef int add_rope(self, rope, int head_size) except -2
+    cdef pl_attention describe_attention(self, attention) except *
+    cdef pl_mlp describe_mlp(self, mlp, int experts) except *
+    cdef pl_feed_forward describe_feed_forward(self, layer) except *
+    cdef pl_matrix* matrix_at(self, int index) except NULL

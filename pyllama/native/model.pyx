@@ -1,0 +1,197 @@
+"""A model spec as the native step reads it, and the memory of its weights.
+
+Every shape is checked against the others here, whatever the file's reader has checked already.
+"""
+
+from libc.string cimport memset
+
+import os
+from itertools import accumulate
+
+import numpy as np
+
+from pyllama.native.runtime cimport Memory
+
+cdef int MAX_SIZE = 1 << 22  # rows or columns
+cdef int MAX_EXPERTS = 4096
+
+
+cdef int require(bint condition, str what) except -1:
+    if not condition:
+        raise ValueError(f"the model's {what} is inconsistent")
+
+
+cdef class Model:
+    def __cinit__(self, spec, Isa isa not None, shares, bint file_backed=False):
+        self.isa, self.shares = isa, list(shares)
+        require(1 <= len(self.shares) <= PL_MAX_NODES and min(self.shares) > 0, "split among nodes")
+        self.matrices, self.vectors, self.memory, self.referenced = [], [], [], []
+        self.matrix_indices, self.rope_indices = {}, {}
+        self.vocabulary = spec.vocabulary
+        cdef pl_model* model = &self.description
+        model.width, model.nodes, model.epsilon = spec.width, len(self.shares), spec.epsilon
+        model.embedding_scale, model.residual_scale = spec.embedding_scale, spec.residual_scale
+        model.logit_scale = 1 / spec.logit_divisor
+        model.embedding = self.add_matrix(spec.embedding, 1, self.vocabulary, model.width)
+        for layer in spec.layers:
+            self.layers.push_back(
+                pl_layer(self.describe_attention(layer.attention), self.describe_feed_forward(layer.feed_forward))
+            )
+        model.output_norm = self.add_vector(spec.output_norm, model.width)
+        model.output = self.add_matrix(spec.output, 1, self.vocabulary, model.width)
+        require(model.embedding and model.output and model.output_norm and self.layers.size(), "list of parts")
+        model.layers, model.layer_count = self.layers.data(), self.layers.size()
+        model.ropes, model.rope_count = self.ropes.data(), self.ropes.size()
+
+        routed = [layer.feed_forward.routed for layer in spec.layers if file_backed and layer.feed_forward.routed]
+        self.file_backed = frozenset([self.matrix_indices[m] for mlp in routed for m in (mlp.gate, mlp.up, mlp.down)])
+        require(self.file_backed.isdisjoint([self.matrix_indices[spec.embedding]]), "embedding")
+        self.unmapped = set(self.file_backed)
+        self.node_bytes = [
+            sum([self.part_bytes(index, node) for index in range(len(self.matrices))]) for node in range(model.nodes)
+        ]
+
+    cdef const float* add_vector(self, values, int size) except? NULL:
+        if values is None:
+            return NULL
+        require(0 < size <= values.size <= MAX_SIZE, "vector size")
+        padded = np.zeros(values.size + 32, np.float32)
+        self.vectors.append((values, padded[: values.size]))
+        self.referenced.append(padded)
+        cdef float[::1] view = padded
+        return &view[0]
+
+    cdef const pl_matrix* add_matrix(self, matrix, int experts, int rows, int columns) except? NULL:
+        if matrix is None:
+            return NULL
+        require((matrix.experts, matrix.rows, matrix.columns) == (experts, rows, columns), matrix.tensor.name)
+        if matrix in self.matrix_indices:
+            return self.matrix_at(self.matrix_indices[matrix])
+        panels = -(-rows // self.isa.lanes)
+        require(0 < rows <= MAX_SIZE and 0 < experts <= MAX_EXPERTS and panels * experts < 2**31, matrix.tensor.name)
+        require(self.isa.panel_bytes(matrix.tensor.type, columns) > 0, matrix.tensor.name)
+        cdef pl_matrix described
+        memset(&described, 0, sizeof(described))
+        described.type, described.experts = matrix.tensor.type, experts
+        described.rows, described.columns = rows, columns
+        described.bias = self.add_vector(matrix.bias, rows)
+        described.file_stride = matrix.tensor.nbytes // experts
+        total = sum(self.shares)
+        for node, reached in enumerate(accumulate(self.shares)):
+            described.first_panel[node + 1] = (2 * panels * reached + total) // (2 * total)
+        self.descriptions.push_back(described)
+        self.matrix_indices[matrix] = len(self.matrices)
+        self.matrices.append(matrix)
+        return &self.descriptions.back()
+
+    cdef int add_rope(self, rope, int head_size) except -2:
+        if rope is None:
+            return -1
+        cdef int pairs = len(rope.frequencies)
+        cdef double[::1] frequencies = np.array(rope.frequencies, np.float64)
+        require(0 < 2 * pairs <= head_size, "RoPE")
+        if rope not in self.rope_indices:
+            self.rope_indices[rope] = self.ropes.size()
+            self.referenced.append(frequencies)
+            self.ropes.push_back(
+                pl_rope(pairs, rope.adjacent, rope.magnitude, &frequencies[0], self.add_vector(rope.factors, pairs))
+            )
+        return self.rope_indices[rope]
+
+    cdef pl_attention describe_attention(self, attention) except *:
+        cdef pl_attention a
+        cdef int width = self.description.width
+        a.heads, a.kv_heads, a.head_size = attention.heads, attention.kv_heads, attention.head_size
+        a.window, a.score_scale = attention.window, attention.score_scale
+        require(0 < a.kv_heads <= a.heads <= 4096 and a.heads % a.kv_heads == 0, "head count")
+        require(0 < a.head_size <= PL_MAX_HEAD_SIZE and a.head_size % 16 == 0, "head size")
+        require(a.window == 0 or (a.window > 0 and self.window in (0, a.window)), "window")
+        self.window = max(self.window, a.window)
+        a.norm, a.post_norm = self.add_vector(attention.norm, width), self.add_vector(attention.post_norm, width)
+        a.q_norm = self.add_vector(attention.q_norm, a.head_size)
+        a.k_norm = self.add_vector(attention.k_norm, a.head_size)
+        a.rope = self.add_rope(attention.rope, a.head_size)
+        a.q = self.add_matrix(attention.q, 1, a.heads * a.head_size, width)
+        per_head = attention.gate is not None and attention.gate.rows == a.heads
+        a.gate = self.add_matrix(attention.gate, 1, a.heads if per_head else a.heads * a.head_size, width)
+        a.k = self.add_matrix(attention.k, 1, a.kv_heads * a.head_size, width)
+        a.v = self.add_matrix(attention.v, 1, a.kv_heads * a.head_size, width)
+        a.output = self.add_matrix(attention.output, 1, width, a.heads * a.head_size)
+        require(a.norm and a.q and a.k and a.v and a.output, "attention")
+        return a
+
+    cdef pl_mlp describe_mlp(self, mlp, int experts) except *:
+        cdef pl_mlp m = pl_mlp(NULL, NULL, NULL, 0)
+        cdef int width = self.description.width
+        if mlp is not None:
+            m.gate = self.add_matrix(mlp.gate, experts, mlp.gate.rows, width)
+            m.up = self.add_matrix(mlp.up, experts, mlp.gate.rows, width)
+            m.down = self.add_matrix(mlp.down, experts, width, mlp.gate.rows)
+            m.clamp = mlp.clamp
+            require(m.up and m.down, "MLP")
+        return m
+
+    cdef pl_feed_forward describe_feed_forward(self, layer) except *:
+        cdef pl_feed_forward f
+        cdef int width = self.description.width
+        memset(&f, 0, sizeof(f))
+        f.norm, f.post_norm = self.add_vector(layer.norm, width), self.add_vector(layer.post_norm, width)
+        f.shared = self.describe_mlp(layer.shared, 1)
+        router = layer.router
+        if router is not None:
+            experts = router.weights.rows
+            f.router = self.add_matrix(router.weights, 1, experts, width)
+            f.selection_bias = self.add_vector(router.selection_bias, experts)
+            f.routed = self.describe_mlp(layer.routed, experts)
+            f.used, f.sigmoid, f.normalize, f.scale = router.used, router.sigmoid, router.normalize, router.scale
+            require(f.routed.gate != NULL and 0 < f.used <= experts, "router")
+        require(f.norm and (f.router or f.shared.gate), "feed-forward part")
+        return f
+
+    cdef pl_matrix* matrix_at(self, int index) except NULL:
+        if not 0 <= index < len(self.matrices):
+            raise IndexError(index)
+        return &self.descriptions[index]
+
+    def part_bytes(self, int index, int node):
+        cdef pl_matrix* m = self.matrix_at(index)
+        require(0 <= node < self.description.nodes, "node")
+        if index in self.file_backed:
+            return 0
+        size = self.isa.panel_bytes(m.type, m.columns) * m.experts * (m.first_panel[node + 1] - m.first_panel[node])
+        return -(-size // 64) * 64
+
+    def allocate(self, Pool pool not None):
+        require(self.pool is None and pool.nodes == self.description.nodes, "pool")
+        cdef Memory memory
+        cdef size_t used
+        for node in range(pool.nodes):
+            memory, used = Memory(pool, node, self.node_bytes[node]), 0
+            self.memory.append(memory)
+            self.referenced.append(memory)
+            for index in range(len(self.matrices)):
+                self.matrix_at(index).data[node] = memory.data + used
+                used += self.part_bytes(index, node)
+        self.pool = pool
+
+    def map(self, int index, const uint8_t[::1] file, int64_t offset):
+        cdef pl_matrix* m = self.matrix_at(index)
+        end = offset + (m.experts - 1) * <object>m.file_stride + m.rows * self.isa.row_bytes(m.type, m.columns)
+        require(0 <= offset and 0 <= m.file_stride and end <= file.shape[0], "mapping")
+        self.unmapped.remove(index)
+        self.referenced.append(file)
+        m.mapped = &file[offset]
+
+    def load(self, int index, int file, int64_t offset, bint check):
+        cdef pl_matrix* m = self.matrix_at(index)
+        cdef int32_t expert = 0
+        require(self.pool is not None and index not in self.unmapped, "memory")
+        self.pool.claim()
+        with nogil:
+            result = self.isa.table.load(self.pool.handle, m, file, offset, check, &expert)
+        self.pool.busy = False
+        if result == PL_LOAD_SHORT:
+            raise EOFError
+        if result > 0:
+            raise OSError(result, os.strerror(result))
+        return expert if result == PL_LOAD_NOT_FINITE else None

@@ -1,0 +1,48 @@
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_NODES: int
+PAGE_TOKENS: int
+CHUNK_TOKENS: int
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+
+class Isa:
+    def __init__(self, name: str | None = None) -> None:
+        """By default the one that PYLLAMA_ISA names, or else the best."""
+    @property
+    def name(self) -> str: ...
+    @property
+    def lanes(self) -> int: ...
+    def panel_bytes(self, kind: int, columns: int) -> int:
+        """0 if the weight type has no kernels or does not allow the width."""
+    def row_bytes(self, kind: int, columns: int) -> int: ...
+    def multiply(
+        self, kind: int, weights: NDArray[np.uint8], inputs: NDArray[np.float32]
+    ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """For tests: inputs @ weights.T, and the weights as floats."""
+
+class Pool:
+    size: int
+    nodes: int
+    def __init__(self, seats: Sequence[tuple[int, int, int, int]], node_ids: Sequence[int], spin: bool) -> None:
+        """A seat is (CPU or -1, index of its node, L3 group, bit mask of teams). The caller works in the first."""
+    def take_seat(self) -> None:
+        """Pin the calling thread to the first seat's CPU."""
+    @property
+    def pin_error(self) -> int: ...
+    @property
+    def bind_error(self) -> int: ...
+
+class Memory:
+    size: int
+    def __init__(self, pool: Pool, node: int, size: int) -> None: ...
+    @property
+    def address(self) -> int: ...
+
+class Flag:
+    """A signal from any thread to a running step."""
+    def set(self, value: bool) -> None: ...

@@ -1,0 +1,133 @@
+"""Instruction sets, the worker pool and node-bound memory.
+
+Native objects end with their last reference and have no close(), so none can be used after it is gone.
+"""
+
+cimport cython
+from libc.errno cimport errno
+from libcpp.vector cimport vector
+from posix.unistd cimport getpid
+
+import os
+
+import numpy as np
+
+from pyllama.errors import ConfigError, EngineError
+
+MAX_NODES = PL_MAX_NODES
+PAGE_TOKENS = PL_PAGE_TOKENS
+CHUNK_TOKENS = PL_CHUNK_TOKENS
+
+
+def supported_isas():
+    names = []
+    while pl_isa_at(len(names)):
+        names.append(pl_isa_at(len(names)).name.decode())
+    return names
+
+
+cdef class Isa:
+    def __cinit__(self, name=None):
+        names = supported_isas()
+        name = name or os.environ.get("PYLLAMA_ISA", "").strip().lower() or names[0]
+        if name not in names:
+            raise ConfigError(f"this CPU has no {name!r} kernels; set PYLLAMA_ISA to one of {', '.join(names)}")
+        self.table = pl_isa_at(names.index(name))
+
+    @property
+    def name(self):
+        return self.table.name.decode()
+
+    @property
+    def lanes(self):
+        return self.table.lanes
+
+    def panel_bytes(self, int kind, int columns):
+        return self.table.panel_bytes(kind, columns) if 0 < columns <= 1 << 20 else 0
+
+    def multiply(self, int kind, const uint8_t[:, ::1] weights, const float[:, ::1] inputs):
+        cdef pl_matrix matrix
+        matrix.type, matrix.rows, matrix.columns = kind, weights.shape[0], inputs.shape[1]
+        matrix.mapped, matrix.file_stride = &weights[0, 0], 0
+        if not self.panel_bytes(kind, matrix.columns) or weights.shape[1] != self.row_bytes(kind, matrix.columns):
+            raise ValueError("the weights do not match their type and the inputs")
+        products = np.empty((inputs.shape[0], matrix.rows), np.float32)
+        floats = np.empty((matrix.rows, matrix.columns), np.float32)
+        cdef float[:, ::1] out = products, dequantized = floats
+        self.table.multiply(&matrix, &inputs[0, 0], inputs.shape[0], &out[0, 0], &dequantized[0, 0])
+        return products, floats
+
+    def row_bytes(self, int kind, int columns):
+        return self.panel_bytes(kind, 256) // self.table.lanes * columns // 256
+
+
+cdef class Pool:
+    def __cinit__(self, seats, node_ids, bint spin):
+        cdef vector[pl_seat] placed = [pl_seat(cpu, node, group, teams) for cpu, node, group, teams in seats]
+        cdef vector[int32_t] ids = node_ids
+        self.size, self.nodes, self.process = placed.size(), ids.size(), getpid()
+        if not 1 <= self.nodes <= PL_MAX_NODES or not (set(node_ids) == {-1} or all(0 <= i < 4096 for i in node_ids)):
+            raise ValueError(f"a pool cannot have the nodes {node_ids}")
+        if any(not (-1 <= cpu < 1 << 20 and 1 <= teams < 1 << PL_TEAMS) for cpu, _, _, teams in seats):
+            raise ValueError("a seat has no valid CPU or team")
+        for team in range(PL_TEAMS):
+            if {node for _, node, _, teams in seats if teams >> team & 1} != set(range(self.nodes)):
+                raise ValueError("each team needs a worker on each node")
+            if not placed[0].teams >> team & 1:
+                raise ValueError("the first seat must be in each team")
+        with nogil:
+            self.handle = pl_pool_create(placed.data(), self.size, ids.data(), self.nodes, spin)
+        if not self.handle:
+            raise ConfigError(f"cannot start {self.size} threads ({os.strerror(errno)}); ask for fewer")
+
+    def __dealloc__(self):
+        if self.handle and not self.inherited():
+            pl_pool_destroy(self.handle)
+
+    cdef bint inherited(self) noexcept:
+        """A forked child has neither the threads nor the memory."""
+        return self.process != getpid()
+
+    cdef int claim(self) except -1:
+        """The caller must reset `busy`. The GIL guards it."""
+        if self.inherited():
+            raise EngineError("a model cannot be used after fork; load it in the child process")
+        if self.busy:
+            raise RuntimeError("another thread is using the pool")
+        self.busy = True
+
+    def take_seat(self):
+        if not self.inherited():
+            pl_pool_take_seat(self.handle)
+
+    @property
+    def pin_error(self):
+        return pl_pool_pin_error(self.handle)
+
+    @property
+    def bind_error(self):
+        return pl_pool_bind_error(self.handle)
+
+
+@cython.no_gc_clear
+cdef class Memory:
+    def __cinit__(self, Pool pool not None, int node, size_t size):
+        if not 0 <= node < pool.nodes or size >> 56:
+            raise ValueError("no such node or size")
+        self.pool, self.size = pool, size
+        self.data = <uint8_t*>pl_allocate(pool.handle, node, size)
+        if not self.data:
+            raise MemoryError
+
+    def __dealloc__(self):
+        if self.data and not self.pool.inherited():
+            pl_release(self.data, self.size)
+
+    @property
+    def address(self):
+        return <size_t>self.data
+
+
+cdef class Flag:
+    def set(self, bint value):
+        pl_set_flag(&self.value, value)

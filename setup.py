@@ -1,0 +1,81 @@
+"""Builds csrc/, with the kernels once for each instruction set, into the Cython extension.
+
+PYLLAMA_SANITIZE=address,undefined (or thread) makes an instrumented build.
+"""
+
+import os
+import platform
+import shlex
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SANITIZE = os.environ.get("PYLLAMA_SANITIZE", "")
+SANITIZER_FLAGS = [f"-fsanitize={SANITIZE}", "-fno-sanitize-recover=all", "-g1"] if SANITIZE else []
+BUILD = Path("build", f"native-{SANITIZE}" if SANITIZE else "native")
+
+# Logits must not depend on where the compiler would have fused a multiply and an add.
+FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+FLAGS += ["-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-uninitialized", "-Icsrc", *SANITIZER_FLAGS]
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+# In link order. Where objects share an inline function of the standard library, the linker keeps the first copy,
+# which must be the one that asks least of the CPU.
+ISAS = {"portable": [], "avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {"portable": []}
+
+
+def units() -> list[tuple[Path, Path, list[str]]]:
+    """Source, object and extra flags of everything in csrc/."""
+    common = [Path("csrc/api.cpp"), *sorted(Path("csrc/runtime").glob("*.cpp"))]
+    kernels = [path for part in ("formats", "kernels", "step") for path in sorted(Path("csrc", part).glob("*.cpp"))]
+    result: list[tuple[Path, Path, list[str]]] = [(source, BUILD / f"{source.stem}.o", []) for source in common]
+    for level, (name, flags) in enumerate(ISAS.items()):
+        defines = [f"-DPL_ISA={name}", f"-DPL_ISA_LEVEL={level}"]
+        result += [(source, BUILD / f"{name}-{source.stem}.o", defines + flags) for source in kernels]
+    return result
+
+
+def compile_unit(source: Path, target: Path, flags: list[str]) -> str:
+    rule = target.with_suffix(".d")
+    if target.exists() and rule.exists():
+        inputs = [Path(word) for word in [*rule.read_text().split()[1:], "setup.py"] if word != "\\"]
+        if all(path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs):
+            return str(target)
+    compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX"))
+    subprocess.run([*compiler, *FLAGS, *flags, "-MMD", "-c", source, "-o", target], check=True)
+    return str(target)
+
+
+class BuildNative(build_ext):  # type: ignore[misc]
+    def build_extension(self, extension: Extension) -> None:
+        # Only this module calls csrc/ directly; the others go through an instruction set's table of functions.
+        if extension.name == "pyllama.native.runtime":
+            BUILD.mkdir(parents=True, exist_ok=True)
+            with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
+                extension.extra_objects = list(pool.map(lambda unit: compile_unit(*unit), units()))
+            extension.depends += extension.extra_objects
+        super().build_extension(extension)
+
+
+modules = [
+    Extension(
+        f"pyllama.native.{source.stem}",
+        [str(source)],
+        depends=["csrc/api.h"],
+        include_dirs=["csrc"],
+        language="c++",
+        extra_compile_args=["-O1", "-g0", *SANITIZER_FLAGS],
+        extra_link_args=["-pthread", *SANITIZER_FLAGS],
+    )
+    for source in sorted(Path("pyllama/native").glob("*.pyx"))
+]
+setup(
+    ext_modules=cythonize(modules, build_dir="build/cython", language_level=3, quiet=True),
+    cmdclass={"build_ext": BuildNative},
+)

@@ -1,0 +1,25 @@
+import functools
+import os
+
+# Before NumPy is imported: its spinning BLAS threads would fight the engine's for the cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import pytest
+
+from pyllama.native.runtime import supported_isas
+from tests.support.tiny_models import F32, write_model
+
+
+@pytest.fixture(params=["avx512", "avx2", "portable"])
+def isa(request):
+    if request.param not in supported_isas():
+        pytest.skip(f"this CPU cannot run the {request.param} kernels")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_file(tmp_path_factory):
+    """The path of a case, written once."""
+    folder = tmp_path_factory.mktemp("tiny")
+    write = functools.cache(lambda name, kind: write_model(name, folder / f"{name}.{kind.name}.gguf", kind))
+    return lambda name, weight_type=F32: write(name, weight_type)

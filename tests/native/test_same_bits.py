@@ -1,0 +1,89 @@
+"""On one instruction set, logits do not depend on how the work was scheduled."""
+
+import functools
+
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Q
+
+from pyllama.modelfile import open_model
+from pyllama.models import describe
+from tests.support.engine import logits_of, make_decoder
+from tests.support.records import F16_MEAN, QUANTIZED_MEAN
+from tests.support.reference import reference_logits
+from tests.support.tiny_models import CASES, VOCABULARY, write_model
+
+# Past two chunks of keys, so that attention is split and folded.
+TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 560).tolist()
+MODELS = [("step35", Q.Q4_0, "q8_0"), ("afmoe", Q.Q8_0, "f16"), ("llama", Q.F16, ("q8_0", "f16"))]
+each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: model[0])
+
+
+@pytest.fixture(scope="module")
+def run(tiny_file):
+    @functools.cache
+    def logits(model, isa, length=None, **options):
+        name, kind, kv = model
+        return logits_of(tiny_file(name, kind), TOKENS[:length], isa=isa, kv=kv, **{"threads": 1, **options})
+
+    return logits
+
+
+@each_model
+@pytest.mark.parametrize(("threads", "chunk"), [(1, 1), (3, 2), (2, 7), (5, 37), (2, 300)])
+def test_threads_and_chunks(run, isa, model, threads, chunk):
+    np.testing.assert_array_equal(run(model, isa, threads=threads, chunk=chunk), run(model, isa))
+
+
+@each_model
+@pytest.mark.parametrize(("nodes", "threads"), [(2, 2), (2, 5), (3, 7), (8, 8), (8, 64)])
+def test_nodes(run, tiny_file, isa, model, nodes, threads):
+    name, kind, kv = model
+    decoder = make_decoder(tiny_file(name, kind), isa=isa, kv=kv, threads=threads, nodes=nodes)
+    tables = [np.arange(9, dtype=np.int32)[::-1].copy()] * 2
+    cuts = [0, 1, 254, 255, 257, 511, 512, 513, 519, 560]
+    logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], a % 2) for a, b in zip(cuts, cuts[1:], strict=False)]
+    np.testing.assert_array_equal(np.concatenate(logits), run(model, isa))
+
+
+@each_model
+def test_other_sequences_and_fewer_outputs(run, tiny_file, isa, model):
+    name, kind, kv = model
+    decoder = make_decoder(tiny_file(name, kind), isa=isa, kv=kv, threads=3)
+    tables = [[np.arange(9 * i, 9 * i + 9, dtype=np.int32)] * 2 for i in range(3)]
+    done, rng = [0, 0, 0], np.random.default_rng(1)
+    while min(done) < 300:
+        counts = {i: int(rng.choice([1, 1, 2, 5, 70])) for i in range(3) if done[i] < 300 and rng.random() < 0.7}
+        batch = [(TOKENS[done[i] : done[i] + n], done[i], int(rng.integers(min(n, 2) + 1)), tables[i]) for i, n in counts.items()]
+        if batch:
+            rows = [row for part, at, outputs, _ in batch for row in range(at + len(part) - outputs, at + len(part))]
+            np.testing.assert_array_equal(decoder.step(batch, 0), run(model, isa)[rows])
+        for i, count in counts.items():
+            done[i] += count
+
+
+@pytest.mark.parametrize("chunk", [1, 40])
+@pytest.mark.parametrize("name", ["step35-fused", "granitemoe"])
+def test_file_backed_experts(run, isa, name, chunk):
+    model = (name, Q.Q4_0, "f16")
+    np.testing.assert_array_equal(run(model, isa, 80, threads=3, nodes=2, chunk=chunk, mapped=True), run(model, isa, 80))
+
+
+@pytest.mark.parametrize("head_size", [16, 80, 256])
+@pytest.mark.parametrize(("kv", "tolerance"), [("f16", F16_MEAN), ("q8_0", QUANTIZED_MEAN / 2)])
+def test_long_windows_and_odd_heads_against_numpy(tmp_path, isa, head_size, kv, tolerance):
+    keys = {"attention.sliding_window": 300, "attention.key_length": head_size, "attention.value_length": head_size}
+    keys |= {"block_count": 4, "leading_dense_block_count": 4, "rope.dimension_count": 16, "attention.head_count": 26}
+    path = write_model(CASES["afmoe"].but(keys), tmp_path / "model.gguf")
+    expected = reference_logits(describe(open_model(path)), TOKENS)
+    assert abs(logits_of(path, TOKENS, isa=isa, kv=kv, chunk=200) - expected)[256:].mean() <= tolerance
+
+
+@pytest.mark.parametrize("kv", ["f16", "q8_0"])
+def test_leftovers_in_a_page_are_never_read(run, tiny_file, isa, kv):
+    decoder = make_decoder(tiny_file("step35", Q.Q4_0), isa=isa, kv=kv)
+    for pool, size in enumerate(decoder.page_bytes):
+        decoder.write_page(pool, 0, 0, 64, b"\xff" * size)  # NaN, as halves
+    tables = [np.zeros(1, np.int32)] * 2
+    logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], 0) for a, b in [(0, 1), (1, 20), (20, 21)]]
+    np.testing.assert_array_equal(np.concatenate(logits), run(("step35", Q.Q4_0, kv), isa, 21))

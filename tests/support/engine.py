@@ -1,0 +1,34 @@
+"""Drives the native step directly, on a pool of any shape."""
+
+import numpy as np
+
+from pyllama.modelfile import open_model
+from pyllama.models import describe
+from pyllama.models.loader import load_weights
+from pyllama.native.decoder import Decoder
+from pyllama.native.limits import Limits
+from pyllama.native.model import Model
+from pyllama.native.runtime import PAGE_TOKENS, Isa, Pool
+
+
+def make_decoder(path, *, isa=None, kv="f16", threads=2, nodes=1, tokens=512, context=1024, pages=64, mapped=False):
+    """Unpinned workers, dealt to pretended nodes and L3 groups. `kv` is a type, or one for K and one for V."""
+    seats = [(-1, seat % nodes, seat // nodes % 3, 3) for seat in range(threads)]
+    shares = [sum(seat[1] == node for seat in seats) for node in range(nodes)]
+    model = Model(describe(open_model(path)), Isa(isa), shares, mapped)
+    model.allocate(Pool(seats, [-1] * nodes, False))
+    load_weights(model, None)
+    key, value = (kv, kv) if isinstance(kv, str) else kv
+    limits = Limits(tokens=tokens, sequences=8, context=context, key_type=key, value_type=value, pages=(pages, pages))
+    return Decoder(model, limits)
+
+
+def logits_of(path, tokens, *, chunk=None, **options):
+    """The logits after every token, computed `chunk` tokens at a time on shuffled pages."""
+    chunk = chunk or len(tokens)
+    pages = -(-len(tokens) // PAGE_TOKENS)
+    decoder = make_decoder(path, tokens=chunk, context=len(tokens), pages=pages, **options)
+    rng = np.random.default_rng(chunk)
+    tables = [rng.permutation(pages).astype(np.int32) for _ in range(2)]
+    parts = [(tokens[at : at + chunk], at) for at in range(0, len(tokens), chunk)]
+    return np.concatenate([decoder.step([(part, at, len(part), tables)], 0) for part, at in parts])
