@@ -7,6 +7,7 @@ from typing import Annotated, Self
 
 import msgspec
 
+from pyllama.engine.generation import MAX_TOP_LOGPROBS
 from pyllama.engine.request import Request
 from pyllama.errors import RequestError
 from pyllama.server import wire
@@ -14,10 +15,8 @@ from pyllama.server.service import Model
 from pyllama.server.unimplemented import refuse_unimplemented
 from pyllama.text import Tokenizer
 
-MAX_LOGPROBS = 1024
-
 Length = Annotated[int, msgspec.Meta(ge=-1)]  # -1: no limit
-LogprobCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)]
+LogprobCount = Annotated[int, msgspec.Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Bias = float | bool  # false bans the token
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed", "ignore_eos")

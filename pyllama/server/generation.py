@@ -2,15 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from pyllama.engine.engine import Engine
 from pyllama.engine.request import Done, Event, Failed, Progress, Request, Token
 from pyllama.server.errors import UnavailableError
 from pyllama.server.reports import summary
-
-if TYPE_CHECKING:
-    from pyllama.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +14,7 @@ logger = logging.getLogger(__name__)
 class Generation:
     """Submits at once, so that a refusal is a plain HTTP error. Iteration ends with Done, or raises the failure."""
 
-    def __init__(self, engine: "Engine", request: Request) -> None:
+    def __init__(self, engine: Engine, request: Request) -> None:
         self._loop = asyncio.get_running_loop()
         # The engine must never wait for a slow reader. The context's length bounds what can pile up here.
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -26,8 +22,7 @@ class Generation:
         self._ticket = engine.submit(request, self._deliver)
 
     def _deliver(self, event: Event) -> None:
-        with suppress(RuntimeError):  # the loop has closed, so nobody is listening
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def __aiter__(self) -> "Generation":
         return self

@@ -4,22 +4,19 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
+from pyllama.engine.engine import Engine
 from pyllama.engine.request import Request
 from pyllama.engine.sampling import Sampling
 from pyllama.server.errors import UnavailableError
 from pyllama.server.generation import Generation
-
-if TYPE_CHECKING:
-    from pyllama.engine.engine import Engine
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     """A loaded engine, the name that it goes by, and the settings for what a request leaves out."""
 
-    engine: "Engine"
+    engine: Engine
     name: str
     sampling: Sampling
     max_tokens: int | None = None
@@ -45,7 +42,7 @@ class Service:
         if isinstance(state, str):
             raise UnavailableError(state)
         if state.engine.error is not None:
-            raise UnavailableError(f"the engine has failed, and the server must be restarted: {state.engine.error}")
+            raise UnavailableError(f"{state.engine.error}; restart the server")
         return state
 
 
