@@ -1,16 +1,22 @@
 """The routes on aiohttp."""
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from pyllama.errors import ConfigError
 from pyllama.server.routes import respond
 from pyllama.server.service import Service
+
+logger = logging.getLogger(__name__)
+# Malformed HTTP is the client's fault, and it has been told so. aiohttp would also log a traceback with its bytes.
+logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 _SHUTDOWN_SECONDS = 1.0  # for the last events to reach clients that are still reading
 
@@ -43,6 +49,7 @@ def listen(service: Service, host: str, port: int) -> Iterator[str]:
     runner = web.AppRunner(
         create_app(service),
         handler_cancellation=True,
+        logger=logger,
         access_log=None,
         shutdown_timeout=_SHUTDOWN_SECONDS,
         auto_decompress=False,

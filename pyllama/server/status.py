@@ -16,7 +16,7 @@ async def models(call: Call) -> Response:
     name, engine = call.model.name, call.model.engine
     entry = {
         "id": name,
-        "aliases": [name],
+        "aliases": [],
         "tags": [],
         "object": "model",
         "created": call.model.created,

@@ -107,6 +107,14 @@ def test_the_size_limit(client):
     assert "16 MiB" in client.post("/tokenize", b"{}".ljust(MAX_BODY_BYTES + 1)).error(413, "invalid_request_error")
 
 
+def test_malformed_http_leaves_no_traceback(client, caplog):
+    connection = client.send("GET", "/health")
+    connection.getresponse().read()
+    connection.request("POST", "/tokenize", headers={"Content-Length": "many"})
+    assert finish(connection).status == 400
+    assert "Traceback" not in caplog.text
+
+
 def test_unknown_routes_and_wrong_methods(client):
     for path in ("/", "/v1/nothing", "/a%0Ab"):
         assert "there is no route" in client.get(path).error(404, "not_found_error")
