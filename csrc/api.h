@@ -32,7 +32,7 @@ typedef struct pl_pool pl_pool;
 // Null, with errno set, if the threads cannot be started.
 pl_pool* pl_pool_create(const pl_seat* seats, int count, const int32_t* node_ids, int nodes, int spin);
 void pl_pool_destroy(pl_pool* pool);
-void pl_pool_take_seat(pl_pool* pool);     // pins the calling thread to seat 0's CPU
+void pl_pool_take_seat(pl_pool* pool);        // pins the calling thread to seat 0's CPU
 int pl_pool_pin_error(const pl_pool* pool);   // errno of the first refused pinning, or 0
 int pl_pool_bind_error(const pl_pool* pool);  // errno of the first refused memory binding, or 0
 
@@ -106,14 +106,14 @@ typedef struct {
 
 typedef struct {
   int64_t shared_scratch, worker_scratch;
-  int64_t page[PL_KV_POOLS];          // over all nodes; 0 if no layer uses the pool
-  int32_t kv_by_head;                 // else page p lies on node p % nodes
+  int64_t page[PL_KV_POOLS];  // over all nodes; 0 if no layer uses the pool
+  int32_t kv_by_head;         // else page p lies on node p % nodes
 } pl_sizes;
 
 typedef struct {
   const int32_t* tokens;
-  int32_t count, position;             // `count` tokens from `position` on
-  int32_t outputs;                     // the last so many of them get logits
+  int32_t count, position;            // `count` tokens from `position` on
+  int32_t outputs;                    // the last so many of them get logits
   const int32_t* pages[PL_KV_POOLS];  // indexed by position / PL_PAGE_TOKENS
 } pl_sequence;
 
@@ -147,6 +147,15 @@ typedef struct pl_decoder pl_decoder;
 
 enum { PL_LOAD_SHORT = -1, PL_LOAD_NOT_FINITE = -2 };
 
+enum { PL_PROBE_FILL, PL_PROBE_READ, PL_PROBE_MULTIPLY, PL_PROBE_BARRIER };
+
+typedef struct {
+  int32_t kind, team;
+  int32_t streams;                // that each worker reads side by side
+  int64_t amount;                 // bytes for each node, rounds of multiplying, or barriers
+  uint8_t* memory[PL_MAX_NODES];  // what each node's workers fill or read; null: they wait
+} pl_probe;
+
 // Everything that is compiled once for each instruction set.
 typedef struct {
   const char* name;
@@ -165,6 +174,8 @@ typedef struct {
   // Moves positions of a page to or from `saved`: for each position, layer and KV head, K and then V as GGUF rows.
   void (*transfer)(pl_decoder* decoder, int pool, int page, int first, int count, uint8_t* saved, int restore);
   pl_tally* (*tallies)(pl_decoder* decoder, int seat);  // PL_PHASES of them
+  // Bytes for each node, int8 operations, or barriers, in a second.
+  double (*probe)(pl_pool* pool, const pl_probe* probe);
   // For tests of the kernels: out[token][row], and the matrix as floats, from rows as they are in a file.
   void (*multiply)(const pl_matrix* mapped, const float* inputs, int tokens, float* out, float* dequantized);
 } pl_isa;

@@ -60,8 +60,15 @@ void unpack(const uint8_t* __restrict chunk, int subs, uint8_t* __restrict unpac
 template <class F, int... I>
 constexpr Format define_format(int type, std::integer_sequence<int, I...>) {
   using Shape = typename F::Shape;
-  Format format = {type,      F::kWeights, F::kBytes, Shape::kInput, repack<F>, Shape::template dequantize<F>,
-                   {run_step<Shape, F, 2, I + 1>...}, nullptr, {}};
+  Format format = {type,
+                   F::kWeights,
+                   F::kBytes,
+                   Shape::kInput,
+                   repack<F>,
+                   Shape::template dequantize<F>,
+                   {run_step<Shape, F, 2, I + 1>...},
+                   nullptr,
+                   {}};
   if constexpr (Shape::kInput != kFloatInput) {
     format.unpack = unpack<F>;
     ((format.unpacked[0][I] = run_step<Shape, typename Shape::Unpacked, 1, I + 1>), ...);

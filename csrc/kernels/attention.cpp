@@ -27,7 +27,7 @@ PL_INLINE void fold_values(float* into, VF later, FoldFactors factors) {
 
 // Up to kValueTile rows against one chunk. Positions count from the chunk's first.
 struct Tile {
-  alignas(64) float weights[kValueTile][kKeys];      // scores, then probabilities
+  alignas(64) float weights[kValueTile][kKeys];       // scores, then probabilities
   alignas(64) int32_t paired[kValueTile][kKeys / 2];  // 16-bit weights for one block of Q8_0 values, by entry
   alignas(64) float value_scales[kMaxHeadBlocks][kKeys];
   alignas(64) float largest_scale[kKeys];
@@ -187,7 +187,8 @@ void Softmax::fold(const Softmax& later, int size) {
 
 void attend(const KvLayout& layout, const KvChunk& chunk, const QueryRows& rows) {
   const auto seen_by = [&](int first_row, int last_row) {
-    return Span{max(rows.visible[first_row].begin - chunk.first, 0), min(rows.visible[last_row].end - chunk.first, kKeys)};
+    return Span{max(rows.visible[first_row].begin - chunk.first, 0),
+                min(rows.visible[last_row].end - chunk.first, kKeys)};
   };
   int row = 0, end = rows.count;
   while (row < end && seen_by(row, row).size() <= 0) row++;

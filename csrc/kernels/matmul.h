@@ -12,7 +12,7 @@ struct Panels {
   const uint8_t* data = nullptr;
   size_t stride = 0;  // from one panel to the next
   size_t bytes = 0;   // that are read of each
-  int count = 0;     // 1 or 2
+  int count = 0;      // 1 or 2
 };
 
 // totals[token * kPair + row] = the row times the token's input. Meanwhile `next` is fetched, at an even pace.

@@ -104,9 +104,12 @@ class Attention {
 
       const int per_node = heads / nodes * plan.blocks, all = heads * plan.blocks;
       const bool by_head = step_.cache.by_head();
-      plan.pairs = by_head ? Series{worker.node * per_node, 1, per_node} : plan.partials ? Series{0, 1, all} : dealt({0, all});
+      plan.pairs = by_head         ? Series{worker.node * per_node, 1, per_node}
+                   : plan.partials ? Series{0, 1, all}
+                                   : dealt({0, all});
       if (plan.partials) plan.split = by_head ? Series{plan.chunks.begin, 1, plan.chunks.size()} : dealt(plan.chunks);
-      const int keys = plan.partials ? positions.size() / plan.chunks.size() : visible(run->position + run->count / 2).size();
+      const int keys =
+          plan.partials ? positions.size() / plan.chunks.size() : visible(run->position + run->count / 2).size();
       plan.cost = int64_t(plan.block_tokens * group_ + 4) * (keys + 32);
       visit(plan);
     }
@@ -125,7 +128,8 @@ class Attention {
 
   QueryRows prepare_queries(const Run& run, Span tokens, int kv_head) const {
     const WorkerScratch& mine = step_.mine;
-    const QueryRows rows = {{mine.queries, kv_.layout.keys->input, 0}, mine.visible, mine.state_pointers, tokens.size() * group_};
+    const QueryRows rows = {
+        {mine.queries, kv_.layout.keys->input, 0}, mine.visible, mine.state_pointers, tokens.size() * group_};
     const float scale = layer_.score_scale * kLog2E;
     alignas(64) float query[PL_MAX_HEAD_SIZE];
     for (int token = tokens.begin, i = 0; token < tokens.end; token++) {
@@ -159,7 +163,9 @@ class Attention {
     find_pages(run, head, next, positions, chunk.next);
     attend(kv_.layout, chunk, rows);
 
-    const auto within = [&](Span s) { return int64_t(max(0, min(s.end, chunk.first + kKeys) - max(s.begin, chunk.first))); };
+    const auto within = [&](Span s) {
+      return int64_t(max(0, min(s.end, chunk.first + kKeys) - max(s.begin, chunk.first)));
+    };
     pl_tally& tally = step_.tally(PL_PHASE_ATTENTION);
     tally.bytes += within(positions) * kv_.layout.row_bytes();
     for (int i = 0; i < rows.count; i += group_) tally.operations += within(rows.visible[i]) * group_ * size_ * 4;
@@ -185,8 +191,10 @@ class Attention {
         continue;
       }
       const Span chunks = chunks_of(visible(run, tokens));
-      for (int chunk = chunks.begin; chunk < chunks.end; chunk++) attend_chunk(run, tokens, head, chunk, chunk + 1, rows);
-      for (int i = 0; i < rows.count; i++) finish(run.row + tokens.begin + i / group_, head * group_ + i % group_, *states[i]);
+      for (int chunk = chunks.begin; chunk < chunks.end; chunk++)
+        attend_chunk(run, tokens, head, chunk, chunk + 1, rows);
+      for (int i = 0; i < rows.count; i++)
+        finish(run.row + tokens.begin + i / group_, head * group_ + i % group_, *states[i]);
     }
   }
 

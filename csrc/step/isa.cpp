@@ -1,5 +1,6 @@
 // This instruction set's entry in the C interface.
 #include "step/decoder.h"
+#include "step/probe.h"
 
 #define PL_QUOTE(name) #name
 #define PL_NAME(name) PL_QUOTE(name)
@@ -68,6 +69,7 @@ extern const pl_isa kIsa = {
       unwrap(decoder).cache().transfer(pool, page, first, count, saved, restore);
     },
     [](pl_decoder* decoder, int seat) { return unwrap(decoder).tallies(seat); },
+    probe,
     multiply_rows,
 };
 

@@ -75,7 +75,8 @@ void Projection::run_summed(int phase, int rows) {
   share(step_.worker, items, step_.queued(), [&](Stretch stretch) {
     const Span mine = {int(stretch.begin) * width, min(int(stretch.end) * width, panels)};
     if (mine.size() <= 0) return;
-    for (int row = 0; row < rows; row++) memset(any.out[row] + (first + mine.begin) * kLanes, 0, mine.size() * kVectorBytes);
+    for (int row = 0; row < rows; row++)
+      memset(any.out[row] + (first + mine.begin) * kLanes, 0, mine.size() * kVectorBytes);
     for (const Job* job = jobs_; job < jobs_ + count_; job++) submit(*job, mine);
   });
   advance({});

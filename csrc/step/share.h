@@ -35,7 +35,8 @@ void share(Worker& worker, int64_t total, bool queued, Visit visit) {
   if (!queued || workers == 1) return visit(part(0, total, worker.node_rank));
   worker.drain(kRounds * workers, [&](int ticket) {
     const int round = ticket / workers;
-    visit(part(total - (total >> round), round == kRounds - 1 ? total : total - (total >> (round + 1)), ticket % workers));
+    visit(part(total - (total >> round), round == kRounds - 1 ? total : total - (total >> (round + 1)),
+               ticket % workers));
   });
 }
 

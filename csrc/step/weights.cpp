@@ -35,7 +35,8 @@ int load_part(Worker& worker, const Weights& weights, int file, int64_t offset, 
     const int first = weights.first_panel(worker.node) + item % panels;
     count = min(min(at_once, mine.end - item), panels - item % panels);
     const size_t bytes = ((count - 1) * kLanes + weights.rows_in(first + count - 1)) * row_bytes;
-    if (const int error = read_fully(file, buffer.get(), bytes, offset + weights.file_offset(expert, first))) return error;
+    if (const int error = read_fully(file, buffer.get(), bytes, offset + weights.file_offset(expert, first)))
+      return error;
     for (int i = 0; i < count; i++) {
       uint8_t* panel = matrix.mapped ? spare : weights.panel(worker.node, expert, first + i);
       weights.format->repack(buffer.get() + i * kLanes * row_bytes, weights.rows_in(first + i), matrix.columns, panel);

@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from pyllama.cli.flags import Command, Flag, choice, integer, number
+from pyllama.cli.http_flags import SERVER
 from pyllama.engine.config import KV_TYPES, MAX_BATCH, MAX_PARALLEL, EngineConfig
 from pyllama.engine.sampling import Sampling
 
@@ -31,12 +32,6 @@ def _bias(text: str) -> tuple[int, float]:
     return int(match[1]), float(match[2])
 
 
-def _host(text: str) -> str:
-    if not text.strip():  # an unset shell variable must not open the server to every network
-        raise ValueError("an address, such as 127.0.0.1")
-    return text
-
-
 # fmt: off
 MODEL = [
     Flag("-m --model PATH", "model", "a GGUF file, the first shard of one, or a folder of safetensors"),
@@ -53,6 +48,7 @@ ENGINE = [
     Flag("-np --parallel N", "parallel", "requests that run at once", _count(MAX_PARALLEL), default=_ENGINE.parallel),
     Flag("-ctk --cache-type-k TYPE", "cache_type_k", f"keys as {_KV_NAMES}", _KV_TYPE, default=_ENGINE.cache_type_k),
     Flag("-ctv --cache-type-v TYPE", "cache_type_v", f"values as {_KV_NAMES}", _KV_TYPE, default=_ENGINE.cache_type_v),
+    Flag("-cram --cache-ram MIB", "cache_ram", "KV kept for later requests; -1: all that fits (default: from free memory)", integer(-1)),
     Flag("--no-mmap", "mmap", "read the weights into the process's own memory, as is always done", stores=False),
     Flag("--mmap", "mmap", "accepted, but the weights are repacked and so cannot be mapped"),
 ]
@@ -66,11 +62,6 @@ REPLIES = [
     Flag("-l --logit-bias ID+BIAS", "logit_bias", "add to a logit; ID-inf bans; repeatable", _bias, collects=True),
     Flag("--ignore-eos", "ignore_eos", "never let the model end a reply"),
     Flag("-r --reverse-prompt TEXT", "stop", "a stop string; repeatable", collects=True),
-]
-SERVER = [
-    Flag("--host HOST", "host", "the address to listen on", _host, default="127.0.0.1"),
-    Flag("--port PORT", "port", "the port; 0: any free one", integer(0, 65535), default=8080),
-    Flag("-a --alias NAME", "alias", "the model's name in replies (default: the repository or the file's name)"),
 ]
 # fmt: on
 

@@ -21,6 +21,7 @@ class EngineConfig:
     parallel: int = 4  # -np: requests that run at once
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
+    cache_ram: int | None = None  # MiB of KV kept beyond the running requests; -1: as much as fits
     mmap: bool | None = None
 
     def __post_init__(self) -> None:

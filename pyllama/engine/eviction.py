@@ -41,7 +41,15 @@ class EvictionQueue:
 
     def add(self, node: Node, window: bool) -> None:
         rank = node.rank if window else _LEAF
-        entry = self._live[node, window] = (rank != PLAIN, node.last_used, rank, node.index, next(self._serial), node, window)
+        entry = self._live[node, window] = (
+            rank != PLAIN,
+            node.last_used,
+            rank,
+            node.index,
+            next(self._serial),
+            node,
+            window,
+        )
         heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._live) + 64:
             self._heap = list(self._live.values())

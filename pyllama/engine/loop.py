@@ -89,7 +89,9 @@ class Loop:
         batch = []
         for item in work:
             start, gap = item.lease.computed, item.sequence.gap
-            batch.append((item.sequence.tokens[start : start + item.count], start, int(item.count == gap), item.lease.tables))
+            batch.append(
+                (item.sequence.tokens[start : start + item.count], start, int(item.count == gap), item.lease.tables)
+            )
         self._runner.decoder.cancel.set(False)
         self._computing = work
         self._abandon_unwanted_step()

@@ -182,7 +182,11 @@ class PrefixCache:
 
     def _covers(self, longer: Node, node: Node) -> bool:
         has_window = longer.window_page != NO_PAGE or node.window_page == NO_PAGE
-        return has_window and len(node.tokens) < self.shape.page_tokens and longer.tokens[: len(node.tokens)] == node.tokens
+        return (
+            has_window
+            and len(node.tokens) < self.shape.page_tokens
+            and longer.tokens[: len(node.tokens)] == node.tokens
+        )
 
     def _remove_covered(self, longer: Node) -> None:
         for node in longer.siblings():

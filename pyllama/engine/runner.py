@@ -43,7 +43,9 @@ class Runner:
             context=limits.context,
             parallel=config.parallel,
             step_tokens=limits.tokens,
-            cache_bytes=min(8 << 30, psutil.virtual_memory().available // 4),
+            cache_bytes=config.cache_ram << 20
+            if config.cache_ram is not None and config.cache_ram >= 0
+            else min(8 << 30, psutil.virtual_memory().available // 4),
         )
         self.pool = Pool(seats, [-1], True)
         model.allocate(self.pool)

@@ -36,7 +36,7 @@ def load_weights(model: Model, on_load: OnLoad | None, *, check: bool = False, d
     read = [index for index in range(len(sizes)) if check or index not in model.file_backed]
     done, total = 0, sum(sizes[index] for index in read)
     with ExitStack() as stack:
-        paths = {part.tensor.path for part in (*model.matrices, *(vector for vector, _ in model.vectors))}
+        paths = {matrix.tensor.path for matrix in model.matrices} | {vector.tensor.path for vector, _ in model.vectors}
         files = {path: stack.enter_context(path.open("rb")).fileno() for path in paths}
         for vector, values in model.vectors:
             values[:] = _read_vector(files[vector.tensor.path], vector)

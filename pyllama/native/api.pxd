@@ -98,6 +98,11 @@ cdef extern from "api.h" nogil:
     ctypedef struct pl_tally:
         int64_t busy_ns, wait_ns, bytes, operations, items, barriers
 
+    ctypedef struct pl_probe:
+        int32_t kind, team, streams
+        int64_t amount
+        uint8_t* memory[PL_MAX_NODES]
+
     ctypedef struct pl_isa:
         const char* name
         int32_t lanes
@@ -111,6 +116,7 @@ cdef extern from "api.h" nogil:
         void (*discard_page)(pl_decoder*, int, int) noexcept nogil
         void (*transfer)(pl_decoder*, int, int, int, int, uint8_t*, int) noexcept nogil
         pl_tally* (*tallies)(pl_decoder*, int) noexcept nogil
+        double (*probe)(pl_pool*, const pl_probe*) noexcept nogil
         void (*multiply)(const pl_matrix*, const float*, int, float*, float*) except + nogil
 
     const pl_isa* pl_isa_at(int)

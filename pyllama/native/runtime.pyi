@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +43,17 @@ class Memory:
     def __init__(self, pool: Pool, node: int, size: int) -> None: ...
     @property
     def address(self) -> int: ...
+
+def probe(
+    isa: Isa,
+    pool: Pool,
+    team: int,
+    kind: Literal["fill", "read", "multiply", "barrier"],
+    amount: int,
+    memory: Sequence[Memory | None] = (),
+    streams: int = 1,
+) -> float:
+    """Bytes for each node, int8 operations or barriers in a second. Node n's workers fill or read memory[n]."""
 
 class Flag:
     """A signal from any thread to a running step."""

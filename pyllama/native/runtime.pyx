@@ -128,6 +128,26 @@ cdef class Memory:
         return <size_t>self.data
 
 
+def probe(Isa isa not None, Pool pool not None, int team, kind, int64_t amount, memory=(), int streams=1):
+    cdef pl_probe request
+    cdef Memory block
+    memory = tuple(memory)
+    request.kind = ("fill", "read", "multiply", "barrier").index(kind)
+    request.team, request.amount, request.streams = team, amount, streams
+    if not (0 <= team < PL_TEAMS and amount > 0 and streams > 0 and len(memory) <= pool.nodes):
+        raise ValueError("no such probe")
+    for node in range(PL_MAX_NODES):
+        block = memory[node] if node < len(memory) else None
+        if block is not None and block.size < <size_t>amount:
+            raise ValueError("the memory is too small")
+        request.memory[node] = <uint8_t*>NULL if block is None else block.data
+    pool.claim()
+    with nogil:
+        rate = isa.table.probe(pool.handle, &request)
+    pool.busy = False
+    return rate
+
+
 cdef class Flag:
     def set(self, bint value):
         pl_set_flag(&self.value, value)

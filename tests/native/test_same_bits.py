@@ -54,7 +54,10 @@ def test_other_sequences_and_fewer_outputs(run, tiny_file, isa, model):
     done, rng = [0, 0, 0], np.random.default_rng(1)
     while min(done) < 300:
         counts = {i: int(rng.choice([1, 1, 2, 5, 70])) for i in range(3) if done[i] < 300 and rng.random() < 0.7}
-        batch = [(TOKENS[done[i] : done[i] + n], done[i], int(rng.integers(min(n, 2) + 1)), tables[i]) for i, n in counts.items()]
+        batch = [
+            (TOKENS[done[i] : done[i] + n], done[i], int(rng.integers(min(n, 2) + 1)), tables[i])
+            for i, n in counts.items()
+        ]
         if batch:
             rows = [row for part, at, outputs, _ in batch for row in range(at + len(part) - outputs, at + len(part))]
             np.testing.assert_array_equal(decoder.step(batch, 0), run(model, isa)[rows])
@@ -66,7 +69,9 @@ def test_other_sequences_and_fewer_outputs(run, tiny_file, isa, model):
 @pytest.mark.parametrize("name", ["step35-fused", "granitemoe"])
 def test_file_backed_experts(run, isa, name, chunk):
     model = (name, Q.Q4_0, "f16")
-    np.testing.assert_array_equal(run(model, isa, 80, threads=3, nodes=2, chunk=chunk, mapped=True), run(model, isa, 80))
+    np.testing.assert_array_equal(
+        run(model, isa, 80, threads=3, nodes=2, chunk=chunk, mapped=True), run(model, isa, 80)
+    )
 
 
 @pytest.mark.parametrize("head_size", [16, 80, 256])

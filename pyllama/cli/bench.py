@@ -1,0 +1,144 @@
+"""`pyllama bench`, by llama-bench's method: random tokens, no sampling, no cache hits and no speculation."""
+
+import itertools
+import json
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyllama.cli import bench_report
+from pyllama.cli.flags import Command, Flag, choice, comma_list, integer
+from pyllama.cli.serve_flags import MODEL
+from pyllama.engine.config import KV_TYPES, MAX_BATCH, EngineConfig
+from pyllama.engine.passes import Passes
+from pyllama.engine.runner import Runner
+from pyllama.errors import ConfigError
+from pyllama.modelfile import ModelFile, open_model, resolve_model
+from pyllama.models import describe
+from pyllama.native.limits import GENERATING, READING
+from pyllama.version import __version__
+
+_COUNTS, _KV_TYPES = comma_list(integer(0, 2**24)), comma_list(choice(*KV_TYPES))
+
+# fmt: off
+COMMAND = Command(
+    "pyllama bench",
+    "Measures tokens a second for prompts (pp) and generation (tg). Lists, as in -p 8,512, run in every combination.",
+    {
+        "Model": MODEL,
+        "Tests": [
+            Flag("-p --n-prompt N", "prompts", "tokens of a prompt; 0: no such test", _COUNTS, default=[512]),
+            Flag("-n --n-gen N", "replies", "tokens to generate; 0: no such test", _COUNTS, default=[128]),
+            Flag("-d --n-depth N", "depths", "tokens of context before the test", _COUNTS, default=[0]),
+            Flag("-r --repetitions N", "repetitions", "timed runs of each test", integer(1), default=5),
+        ],
+        "Engine": [
+            Flag("-t --threads N", "threads", "threads (default: one a core)", comma_list(integer(1)), default=None),
+            Flag("-b --batch-size N", "batch", "an upper bound on -ub", comma_list(integer(1)), default=[2048]),
+            Flag("-ub --ubatch-size N", "ubatch", "tokens in one step", comma_list(integer(1, MAX_BATCH)), default=[512]),
+            Flag("-ctk --cache-type-k TYPE", "cache_type_k", "f16 or q8_0", _KV_TYPES, default=["f16"]),
+            Flag("-ctv --cache-type-v TYPE", "cache_type_v", "f16 or q8_0", _KV_TYPES, default=["f16"]),
+        ],
+        "Report": [
+            Flag("-o --output FORMAT", "output", "md or json", choice("md", "json"), default="md"),
+            Flag("--profile", "profile", "show each phase's time against the machine's measured limits"),
+        ],
+    },
+)
+# fmt: on
+
+_SETTINGS = ("threads", "batch", "ubatch", "cache_type_k", "cache_type_v")
+
+
+@dataclass(frozen=True)
+class Test:
+    prompt: int
+    reply: int
+    depth: int
+
+
+def main(argv: list[str]) -> int:
+    values = COMMAND.parse(argv)
+    sizes = [(count, 0) for count in values["prompts"] if count] + [(0, count) for count in values["replies"] if count]
+    tests = [Test(prompt, reply, depth) for depth in values["depths"] for prompt, reply in sizes]
+    if not tests:
+        raise ConfigError("-p and -n are both 0, which leaves nothing to measure")
+    path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
+    file = open_model(path)
+    base = EngineConfig(context=max(test.depth + test.prompt + test.reply for test in tests), parallel=1)
+    combinations = itertools.product(*(values[name] or [None] for name in _SETTINGS))
+    configs = [replace(base, **dict(zip(_SETTINGS, settings, strict=True))) for settings in combinations]
+    rows = (row for config in configs for row in _run(file, config, tests, values))
+    if values["output"] == "json":
+        print(json.dumps(list(rows), indent=2))
+    else:
+        bench_report.print_tables(rows)
+    return 0
+
+
+def _run(
+    file: ModelFile, config: EngineConfig, tests: list[Test], values: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    spec = describe(file)
+    runner = Runner(file, spec, config)
+    runner.decoder.timed = bool(values["profile"])
+    passes = Passes(runner)
+    rng = np.random.default_rng(0)
+
+    def random_tokens(count: int) -> list[int]:
+        return list(map(int, rng.integers(0, spec.vocabulary, count)))
+
+    def timed(depth: int, prompt: int, reply: int) -> int:
+        passes.rewind(depth)
+        steps = [random_tokens(prompt)] if prompt else [[token] for token in random_tokens(reply)]
+        start = time.perf_counter_ns()
+        for tokens in steps:
+            passes.compute(tokens)
+        return time.perf_counter_ns() - start
+
+    depth = 0
+    for test in tests:
+        passes.rewind(min(depth, test.depth))
+        passes.compute(random_tokens(max(0, test.depth - depth)), 0)
+        depth = test.depth
+        timed(depth, test.prompt, min(test.reply, 1))  # to warm up
+        before = runner.decoder.tallies()
+        samples = [timed(depth, test.prompt, test.reply) for _ in range(values["repetitions"])]
+        row = _row(file, config, runner, test, samples)
+        if values["profile"]:
+            team = READING if test.prompt > 1 else GENERATING
+            row["profile"] = bench_report.profile(
+                runner, team, runner.decoder.tallies() - before, sum(samples), len(samples)
+            )
+        yield row
+
+
+def _row(file: ModelFile, config: EngineConfig, runner: Runner, test: Test, samples: list[int]) -> dict[str, Any]:
+    """With llama-bench's names."""
+    rates = [(test.prompt + test.reply) * 1e9 / sample for sample in samples]
+    return {
+        "build_commit": __version__,
+        "backends": f"CPU {runner.decoder.model.isa.name}",
+        "model_filename": str(file.path),
+        "model_type": file.metadata["general.architecture"],
+        "model_size": file.size,
+        "model_n_params": file.parameters,
+        "n_batch": config.batch,
+        "n_ubatch": config.ubatch,
+        "n_threads": runner.pool.size,
+        "type_k": config.cache_type_k,
+        "type_v": config.cache_type_v,
+        "n_prompt": test.prompt,
+        "n_gen": test.reply,
+        "n_depth": test.depth,
+        "avg_ns": round(statistics.mean(samples)),
+        "stddev_ns": round(statistics.stdev(samples)) if len(samples) > 1 else 0,
+        "avg_ts": statistics.mean(rates),
+        "stddev_ts": statistics.stdev(rates) if len(rates) > 1 else 0.0,
+        "samples_ns": samples,
+        "samples_ts": rates,
+    }

@@ -1,0 +1,81 @@
+"""The benchmark's tables, as Markdown that can be pasted into a report."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.engine.runner import Runner
+from pyllama.hardware import measure
+from pyllama.native.decoder import PHASES, TALLIES
+
+
+def profile(runner: Runner, team: int, tallies: NDArray[np.int64], elapsed_ns: int, runs: int) -> dict[str, Any]:
+    """Each phase in one run. Times are means over the workers, so a phase lasts its busy time plus its wait."""
+    working = tallies[tallies.any(axis=(1, 2))]
+    phases = []
+    for name, columns in zip(PHASES, working.transpose(1, 2, 0), strict=True):
+        tally = dict(zip(TALLIES, columns / runs, strict=True))
+        if tally["busy_ns"].any():
+            phases.append({
+                "name": name,
+                "ms": (tally["busy_ns"].mean() + tally["wait_ns"].mean()) / 1e6,
+                "wait_ms": tally["wait_ns"].mean() / 1e6,
+                "bytes": tally["bytes"].sum(),
+                "operations": tally["operations"].sum(),
+            })  # fmt: skip
+    isa = runner.decoder.model.isa
+    return {
+        "ms": elapsed_ns / runs / 1e6,
+        "phases": phases,
+        "read_bytes_per_second": measure.read_bandwidth(isa, runner.pool, team),
+        "int8_operations_per_second": measure.int8_peak(isa, runner.pool, team),
+    }
+
+
+def test_name(row: dict[str, Any]) -> str:
+    name = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
+    return f"{name} @ d{row['n_depth']}" if row["n_depth"] else name
+
+
+def print_tables(rows: Iterable[dict[str, Any]]) -> None:
+    widths = (12, 10, 12, 7, 8, 10, 16, 18)
+    profiled = []
+    for index, row in enumerate(rows):
+        if index == 0:
+            print_heading(("model", "size", "backend", "threads", "n_ubatch", "KV", "test", "t/s"), widths)
+        cells = (
+            row["model_type"], f"{row['model_size'] / 2**30:.2f} GiB", row["backends"], row["n_threads"],
+            min(row["n_batch"], row["n_ubatch"]), f"{row['type_k']},{row['type_v']}", test_name(row),
+            f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
+        )  # fmt: skip
+        print_cells(cells, widths)
+        profiled += [row] if "profile" in row else []
+    for row in profiled:
+        _print_profile(test_name(row), row["profile"])
+
+
+def _print_profile(test: str, report: dict[str, Any]) -> None:
+    read, peak, phases = report["read_bytes_per_second"], report["int8_operations_per_second"], report["phases"]
+    print(f"\n{test}, against measured limits of {read / 1e9:.1f} GB/s and {peak / 1e9:.0f} Gop/s:\n")
+    widths = (22, 9, 6, 9, 7, 7, 7, 7)
+    print_heading(("phase", "ms", "share", "wait ms", "GB/s", "of read", "Gop/s", "of peak"), widths)
+    total = {key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")}
+    outside = dict.fromkeys(total, 0) | {"name": "Python, waking", "ms": max(1e-9, report["ms"] - total["ms"])}
+    for phase in (*phases, outside, total | {"name": "all", "ms": report["ms"]}):
+        rate, speed = (phase[key] / phase["ms"] * 1e3 for key in ("bytes", "operations"))
+        cells = (
+            phase["name"], f"{phase['ms']:.2f}", f"{phase['ms'] / report['ms']:.1%}", f"{phase['wait_ms']:.2f}",
+            f"{rate / 1e9:.1f}", f"{rate / read:.0%}", f"{speed / 1e9:.0f}", f"{speed / peak:.0%}",
+        )  # fmt: skip
+        print_cells(cells, widths)
+
+
+def print_heading(names: Sequence[str], widths: Sequence[int]) -> None:
+    print_cells(names, widths)
+    print_cells(["-" * (width - 1) + ":" for width in widths], widths)
+
+
+def print_cells(cells: Sequence[object], widths: Sequence[int]) -> None:
+    print("|", " | ".join(f"{cell:>{width}}" for cell, width in zip(cells, widths, strict=True)), "|", flush=True)

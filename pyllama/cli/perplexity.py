@@ -1,0 +1,83 @@
+"""`pyllama perplexity`, by llama-perplexity's method, so that the two figures can be compared."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.cli.flags import Command, Flag, integer
+from pyllama.cli.progress import load_progress
+from pyllama.cli.serve_flags import ENGINE, MODEL, engine_config
+from pyllama.engine.passes import Passes
+from pyllama.engine.runner import Runner
+from pyllama.errors import ConfigError, EngineError
+from pyllama.modelfile import open_model, resolve_model
+from pyllama.models import describe
+from pyllama.text import Tokenizer
+
+COMMAND = Command(
+    "pyllama perplexity",
+    "Cuts a text into chunks, computes each alone, and scores the second half of each.",
+    {
+        "Model": MODEL,
+        "Text": [
+            Flag("-f --file PATH", "file", "a UTF-8 text", Path),
+            Flag("-c --ctx-size N", "context", "tokens in a chunk", integer(4), default=512),
+            Flag("--chunks N", "chunks", "score only so many; -1: all", integer(-1), default=-1),
+        ],
+        "Engine": [flag for flag in ENGINE if flag.key not in ("context", "parallel")],
+    },
+)
+
+
+def main(argv: list[str]) -> int:
+    values = COMMAND.parse(argv)
+    text = _read_text(values["file"])
+    path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
+    file = open_model(path)
+    spec, tokenizer, size = describe(file), Tokenizer(file.metadata), values["context"]
+    tokens = tokenizer.encode(text, add_special=True, parse_special=False)
+    if len(tokens) < size:
+        raise ConfigError(f"{values['file']} has {len(tokens)} tokens, fewer than one chunk of {size}; lower -c")
+    chunks = [tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size)]
+    if values["chunks"] > 0:
+        chunks = chunks[: values["chunks"]]
+    with load_progress(path.name) as on_load:
+        passes = Passes(Runner(file, spec, engine_config({**values, "parallel": 1}), on_load))
+
+    losses: list[float] = []
+    for number, chunk in enumerate(chunks, 1):
+        if tokenizer.add_bos and tokenizer.bos is not None:
+            chunk[0] = tokenizer.bos
+        losses += _losses(passes, chunk)
+        print(f"[{number}]{math.exp(np.mean(losses)):.4f},", end="", flush=True)
+    perplexity = math.exp(np.mean(losses))
+    error = perplexity * np.std(losses) / math.sqrt(max(1, len(losses) - 1))
+    print(f"\nFinal estimate: PPL = {perplexity:.4f} +/- {error:.5f}")
+    return 0
+
+
+def _read_text(path: Path | None) -> str:
+    if path is None:
+        raise ConfigError("name the text to score with -f")
+    try:
+        return path.read_text(encoding="utf-8-sig").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+
+
+def _losses(passes: Passes, chunk: list[int]) -> Iterator[float]:
+    """The negative log-probability of each token after the first half and one more."""
+    targets = chunk[len(chunk) // 2 + 1 :]
+    passes.rewind(0)
+    rows = (row for logits in passes.logits(chunk[:-1], len(targets)) for row in logits)
+    return (_loss(row, target) for row, target in zip(rows, targets, strict=True))
+
+
+def _loss(logits: NDArray[np.float32], target: int) -> float:
+    peak = logits.max()
+    if not np.isfinite(peak):
+        raise EngineError("the model computed logits that are not finite; its file may be damaged")
+    return math.log(np.exp(logits - peak).sum(dtype=np.float64)) + float(peak - logits[target])
