@@ -76,6 +76,6 @@ modules = [
     for source in sorted(Path("pyllama/native").glob("*.pyx"))
 ]
 setup(
-    ext_modules=cythonize(modules, build_dir="build/cython", language_level=3, quiet=True),
+    ext_modules=cythonize(modules, build_dir="build/cython", language_level=3, quiet=True),  # type: ignore[no-untyped-call]
     cmdclass={"build_ext": BuildNative},
 )

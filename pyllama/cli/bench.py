@@ -39,7 +39,7 @@ COMMAND = Command(
         "Engine": [
             Flag("-t --threads N", "threads", "threads (default: one a core)", comma_list(integer(1)), default=None),
             Flag("-b --batch-size N", "batch", "an upper bound on -ub", comma_list(integer(1)), default=[2048]),
-            Flag("-ub --ubatch-size N", "ubatch", "tokens in one step", comma_list(integer(1, MAX_BATCH)), default=[512]),
+            Flag("-ub --ubatch-size N", "ubatch", "tokens a step", comma_list(integer(1, MAX_BATCH)), default=[512]),
             Flag("-ctk --cache-type-k TYPE", "cache_type_k", "f16 or q8_0", _KV_TYPES, default=["f16"]),
             Flag("-ctv --cache-type-v TYPE", "cache_type_v", "f16 or q8_0", _KV_TYPES, default=["f16"]),
         ],

@@ -61,8 +61,13 @@ def _print_profile(test: str, report: dict[str, Any]) -> None:
     print(f"\n{test}, against measured limits of {read / 1e9:.1f} GB/s and {peak / 1e9:.0f} Gop/s:\n")
     widths = (22, 9, 6, 9, 7, 7, 7, 7)
     print_heading(("phase", "ms", "share", "wait ms", "GB/s", "of read", "Gop/s", "of peak"), widths)
-    total = {key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")}
-    outside = dict.fromkeys(total, 0) | {"name": "Python, waking", "ms": max(1e-9, report["ms"] - total["ms"])}
+    total: dict[str, Any] = {
+        key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")
+    }
+    outside: dict[str, Any] = dict.fromkeys(total, 0) | {
+        "name": "Python, waking",
+        "ms": max(1e-9, report["ms"] - total["ms"]),
+    }
     for phase in (*phases, outside, total | {"name": "all", "ms": report["ms"]}):
         rate, speed = (phase[key] / phase["ms"] * 1e3 for key in ("bytes", "operations"))
         cells = (

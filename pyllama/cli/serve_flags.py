@@ -48,7 +48,8 @@ ENGINE = [
     Flag("-np --parallel N", "parallel", "requests that run at once", _count(MAX_PARALLEL), default=_ENGINE.parallel),
     Flag("-ctk --cache-type-k TYPE", "cache_type_k", f"keys as {_KV_NAMES}", _KV_TYPE, default=_ENGINE.cache_type_k),
     Flag("-ctv --cache-type-v TYPE", "cache_type_v", f"values as {_KV_NAMES}", _KV_TYPE, default=_ENGINE.cache_type_v),
-    Flag("-cram --cache-ram MIB", "cache_ram", "KV kept for later requests; -1: all that fits (default: from free memory)", integer(-1)),
+    Flag("-cram --cache-ram MIB", "cache_ram", "KV kept for later requests; -1: all that fits", integer(-1)),
+    Flag("--no-speculate", "speculate", "do not guess tokens from the context (results are the same)", stores=False),
     Flag("--no-mmap", "mmap", "read the weights into the process's own memory, as is always done", stores=False),
     Flag("--mmap", "mmap", "accepted, but the weights are repacked and so cannot be mapped"),
 ]

@@ -22,6 +22,7 @@ class EngineConfig:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of KV kept beyond the running requests; -1: as much as fits
+    speculate: bool = True  # guess tokens from the context; it changes no result
     mmap: bool | None = None
 
     def __post_init__(self) -> None:

@@ -41,7 +41,7 @@ class Engine:
         self._process = os.getpid()
         self._places = threading.Semaphore(self.config.parallel + MAX_WAITING)
         self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
-        self._loop: Loop | None = Loop(runner, partial(_deliver_end, self._places))
+        self._loop: Loop | None = Loop(runner, partial(_deliver_end, self._places), self.config.speculate)
         self._loop.thread.start()
 
     @property

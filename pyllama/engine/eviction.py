@@ -14,7 +14,7 @@ from pyllama.engine.prefix_tree import Node
 PLAIN, BOUNDARY, VITAL = 0, 1, 3  # ranks of window pages
 _LEAF = 2
 
-# Without a message boundary, a window is still kept this often: every so many windows, but no closer than so many tokens.
+# Between message boundaries, one window in so many is kept, but they lie at least so many tokens apart.
 _INTERVAL_WINDOWS, _INTERVAL_TOKENS = 8, 4096
 
 _Entry = tuple[bool, int, int, int, int, Node, bool]

@@ -14,6 +14,7 @@ from pyllama.engine.request import Done, Event, Failed, Progress, Request, Sink,
 from pyllama.engine.sampling import Sampler, top_logprobs
 from pyllama.engine.sampling_stages import Logits
 from pyllama.engine.scheduler import Sequence
+from pyllama.engine.speculation import Drafter
 from pyllama.errors import ContextOverflowError, PyllamaError, RequestError
 from pyllama.text import TextStream, Tokenizer
 
@@ -34,6 +35,7 @@ class Generation(Sequence):
         message_ends = np.flatnonzero(np.isin(tokens, list(tokenizer.end_ids))) + 1
         super().__init__(tokens, message_ends.tolist(), request.cache_prompt)
         self.request = request
+        self.drafter = Drafter()
         self.cancelled = False  # any thread may set it
         self.end: Done | Failed | None = None  # set once it wants no more steps
         self._sink: Callable[[Event], None] = sink
@@ -49,6 +51,11 @@ class Generation(Sequence):
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def tokens_left(self) -> int:
+        room, limit = self._context - len(self.tokens), self.request.max_tokens
+        return room if limit is None else min(room, limit - self.generated)
 
     def started(self, match: Match) -> None:
         if self._started is None:

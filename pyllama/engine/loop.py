@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 
 from pyllama.engine.generation import Generation
@@ -10,6 +11,7 @@ from pyllama.engine.prefix_cache import PrefixCache
 from pyllama.engine.request import Failed
 from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler, Work
+from pyllama.engine.speculation import MAX_DRAFT, DraftCost
 from pyllama.errors import EngineError
 from pyllama.native.limits import GENERATING, READING
 
@@ -19,11 +21,12 @@ logger = logging.getLogger(__name__)
 class Loop:
     """`post`, `cancel` and `stop` take no lock, so any thread may call them, even from a finalizer."""
 
-    def __init__(self, runner: Runner, on_end: Callable[[Generation], None]) -> None:
+    def __init__(self, runner: Runner, on_end: Callable[[Generation], None], speculate: bool) -> None:
         self.scheduler: Scheduler[Generation] = Scheduler(PrefixCache(runner.kv, runner.decoder))
         self.error: EngineError | None = None
         self._runner = runner
         self._on_end = on_end
+        self._draft_cost = DraftCost() if speculate else None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._computing: list[Work[Generation]] = []
         self._stopping = False
@@ -86,19 +89,22 @@ class Loop:
             self._on_end(generation)
 
     def _compute(self, work: list[Work[Generation]]) -> None:
+        alone = len(work) == 1 and work[0].sequence.gap == 1
+        drafts = self._drafts(work[0]) if alone and self._draft_cost else []
         batch = []
         for item in work:
-            start, gap = item.lease.computed, item.sequence.gap
-            batch.append(
-                (item.sequence.tokens[start : start + item.count], start, int(item.count == gap), item.lease.tables)
-            )
+            start, outputs = item.lease.computed, int(item.count == item.sequence.gap) + len(drafts)
+            batch.append((item.sequence.tokens[start : start + item.count] + drafts, start, outputs, item.lease.tables))
         self._runner.decoder.cancel.set(False)
         self._computing = work
         self._abandon_unwanted_step()
+        started = time.perf_counter()
         logits = self._runner.decoder.step(batch, READING if any(item.count > 1 for item in work) else GENERATING)
         self._computing = []
         if logits is None:
             return
+        if alone and self._draft_cost:
+            self._draft_cost.record(len(drafts), time.perf_counter() - started)
         rows = iter(logits)
         for item in work:
             generation = item.sequence
@@ -106,8 +112,22 @@ class Loop:
             generation.report_progress()
             if generation.gap == 0:
                 generation.take(next(rows))
+            for draft in drafts:
+                if generation.end or generation.tokens[-1] != draft:
+                    break
+                self.scheduler.advance(generation, 1)
+                generation.take(next(rows))
             if generation.end:
                 self._end(generation)
+
+    def _drafts(self, item: Work[Generation]) -> list[int]:
+        """Only for a reply that runs alone: beside others, the step's memory traffic is shared already."""
+        assert self._draft_cost is not None
+        generation = item.sequence
+        most = min(MAX_DRAFT, self._runner.kv.step_tokens - 1, generation.tokens_left - 1)
+        drafts = self._draft_cost.choose(generation.drafter.guess(generation.tokens, most))
+        self.scheduler.cache.extend(item.lease, len(generation.tokens) + len(drafts))
+        return drafts
 
     def _end(self, generation: Generation) -> None:
         self.scheduler.remove(generation)

@@ -9,7 +9,18 @@ NO_PAGE = -1
 class Node:
     """Only a full node has children or several users. One that is not full belongs to whoever is writing it."""
 
-    __slots__ = ("children", "index", "last_used", "page", "parent", "rank", "tokens", "users", "window_page", "window_users")  # fmt: skip
+    __slots__ = (
+        "children",
+        "index",
+        "last_used",
+        "page",
+        "parent",
+        "rank",
+        "tokens",
+        "users",
+        "window_page",
+        "window_users",
+    )
 
     def __init__(self, index: int, page: int = NO_PAGE, window_page: int = NO_PAGE) -> None:
         self.index = index  # its place in a sequence's page table

@@ -1,6 +1,7 @@
 """On one instruction set, logits do not depend on how the work was scheduled."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -42,7 +43,7 @@ def test_nodes(run, tiny_file, isa, model, nodes, threads):
     decoder = make_decoder(tiny_file(name, kind), isa=isa, kv=kv, threads=threads, nodes=nodes)
     tables = [np.arange(9, dtype=np.int32)[::-1].copy()] * 2
     cuts = [0, 1, 254, 255, 257, 511, 512, 513, 519, 560]
-    logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], a % 2) for a, b in zip(cuts, cuts[1:], strict=False)]
+    logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], a % 2) for a, b in itertools.pairwise(cuts)]
     np.testing.assert_array_equal(np.concatenate(logits), run(model, isa))
 
 
