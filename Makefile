@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*.* csrc/*/*.* pyllama/native/*.pyx pyllama/native/*.pxd)
-CPP := $(filter csrc/%,$(NATIVE))
+CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp)
 
 .PHONY: build serve test lint format clean
 

@@ -10,7 +10,7 @@ template <int Bits, bool HasMin>
 struct Nibbles : Layout<32, (HasMin ? 4 : 2) + 4 * Bits> {
   using Base = Layout<32, (HasMin ? 4 : 2) + 4 * Bits>;
   using Shape = NarrowShape<(1 << Bits) - 1, HasMin ? 0 : 1 << (Bits - 1), HasMin>;
-  static constexpr int kFifth = HasMin, kLow = Base::kWords - 4;
+  static constexpr int kFifth = HasMin, kLow = Base::kWords - 4, kDirectTokens = (Bits == 4 ? 3 : 1) * kTile;
 
   static PL_INLINE VF scale(const uint8_t* chunk, int sub) {
     return HasMin ? low_halves(Base::word(chunk, 0, sub)) : load_halves(Base::odd_field(chunk, sub));
@@ -36,6 +36,7 @@ struct Nibbles : Layout<32, (HasMin ? 4 : 2) + 4 * Bits> {
 
 struct Q8_0 : Layout<32, 34> {
   using Shape = NarrowShape<kSigned, kSignedOffset, false>;
+  static constexpr int kDirectTokens = 8 * kTile;  // unpacking only aligns it
 
   static PL_INLINE VF scale(const uint8_t* chunk, int sub) { return load_halves(odd_field(chunk, sub)); }
   static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) { return word(chunk, step, sub); }

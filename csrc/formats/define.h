@@ -14,6 +14,7 @@ template <int Weights, int Bytes, int OddAt = 0>
 struct Layout {
   static constexpr int kWeights = Weights, kBytes = Bytes, kWords = Bytes / 4, kOdd = Bytes % 4;
   static constexpr int kOddAt = OddAt, kWordsAt = OddAt == 0 ? kOdd : 0;
+  static constexpr int kDirectTokens = kTile;
 
   static PL_INLINE VU word(const uint8_t* chunk, int index, int block = 0) {
     return load<VU>(chunk + block * Bytes * kLanes + index * kVectorBytes);
@@ -64,6 +65,7 @@ constexpr Format define_format(int type, std::integer_sequence<int, I...>) {
                    F::kWeights,
                    F::kBytes,
                    Shape::kInput,
+                   F::kDirectTokens,
                    repack<F>,
                    Shape::template dequantize<F>,
                    {run_step<Shape, F, 2, I + 1>...},

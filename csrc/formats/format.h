@@ -13,6 +13,7 @@ struct Format {
   int type;  // GGUF's number
   int block_weights, block_bytes;
   InputKind input;
+  int direct_tokens;  // up to here, unpacking a chunk again for each tile costs less than storing it unpacked
   // Turns `rows` (at most kLanes) rows of the file into one panel. Missing rows and columns become zeros.
   void (*repack)(const uint8_t* file_rows, int rows, int columns, uint8_t* panel);
   void (*dequantize)(const uint8_t* chunk, int subs, VF* columns);

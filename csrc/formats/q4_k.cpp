@@ -10,7 +10,7 @@ template <int Bits>
 struct SixBitScales : Layout<256, 16 + 32 * Bits> {
   using Base = Layout<256, 16 + 32 * Bits>;
   using Shape = WideShape<32, (1 << Bits) - 1>;
-  static constexpr int kUnroll = 2;
+  static constexpr int kUnroll = 2, kDirectTokens = (Bits == 4 ? 3 : 1) * kTile;
 
   static PL_INLINE typename Shape::Scales scales(const uint8_t* chunk) {
     const VU d = Base::word(chunk, 0), a = Base::word(chunk, 1), b = Base::word(chunk, 2), c = Base::word(chunk, 3);

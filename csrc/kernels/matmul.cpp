@@ -1,12 +1,7 @@
 #include "kernels/matmul.h"
 
-#include <cstdlib>
-
 namespace pl::PL_ISA {
 namespace {
-
-// Up to here, unpacking a chunk again for each tile of tokens costs less than storing it unpacked.
-const int kMaxDirectTokens = getenv("DIRECT") ? atoi(getenv("DIRECT")) : 2 * kTile;
 
 template <class Visit>
 void each_dequantized_chunk(const Format& format, const uint8_t* panel, int columns, Visit visit) {
@@ -25,7 +20,7 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
   alignas(64) uint8_t unpacked[2][kMaxUnpackedBytes];
   const int subs = ceil_div(columns, kSub), tiles = ceil_div(tokens, kTile);
   const int small_tile = tokens / tiles, large_tiles = tokens % tiles;
-  const bool direct = tokens <= kMaxDirectTokens || !format.unpack;
+  const bool direct = tokens <= format.direct_tokens || !format.unpack;
   const StepFunction* steps = direct ? format.direct : format.unpacked[panels.count - 1];
   const size_t chunk_bytes = format.panel_bytes(kChunk), second = (panels.count - 1) * panels.stride;
   const size_t next_half = next.bytes * next.count / 2;

@@ -31,7 +31,8 @@ class Step {
   Stage stage;
   int live_rows, live_runs;  // those whose results this layer still needs
 
-  bool queued() const { return live_rows >= 16; }
+  // A queue evens out workers that run at different speeds, and a few workers can afford it even in a short phase.
+  bool queued() const { return live_rows >= 16 || worker.team_size <= 8; }
   pl_tally& tally(int phase) const { return mine.tallies[phase]; }
 
   // Per-token work is `for (row in my_rows(count)) ...; end_rows();`
