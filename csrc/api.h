@@ -131,7 +131,7 @@ enum {
   PL_PHASE_ATTENTION,
   PL_PHASE_FOLD,
   PL_PHASE_OUTPUT,
-  PL_PHASE_SHARED,  // the router, and gate and up of the dense or shared MLP
+  PL_PHASE_ROUTER,
   PL_PHASE_GATE_UP,
   PL_PHASE_DOWN,
   PL_PHASE_HEAD,

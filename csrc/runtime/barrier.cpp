@@ -70,4 +70,10 @@ void Barrier::wait(int group, bool spin) {
   }
 }
 
+void Barrier::wait_in_group(int group, bool spin) {
+  Group& mine = groups_[group];
+  const uint32_t seen = mine.inner_gate.generation();
+  mine.counter.is_last() ? mine.inner_gate.open() : mine.inner_gate.wait(seen, spin);
+}
+
 }  // namespace pl

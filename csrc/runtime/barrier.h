@@ -28,6 +28,7 @@ class Barrier {
   // For each group: its node, and how many workers it has.
   Barrier(const std::vector<int>& group_nodes, const std::vector<int>& group_sizes, int nodes);
   void wait(int group, bool spin);
+  void wait_in_group(int group, bool spin);
 
  private:
   struct alignas(kApart) Counter {
@@ -37,7 +38,7 @@ class Barrier {
   };
   struct Group {
     Counter counter;
-    Gate gate;
+    Gate gate, inner_gate;
     int node = 0;
   };
 

@@ -63,16 +63,17 @@ void pl_pool::form_team(int index, bool spin) {
   for (int rank = 0; rank < team.size; rank++) {
     const int seat = members[rank], node = seats_[seat].node;
     if (rank == 0 || place(seat) != place(members[rank - 1])) group_nodes.push_back(node), group_sizes.push_back(0);
-    group_sizes.back()++;
     pl::Worker& worker = team.workers[seat];
+    worker.group_rank = group_sizes.back()++, worker.group_seat = members[rank - worker.group_rank];
     worker.seat = seat, worker.rank = rank, worker.team_size = team.size;
     worker.node = node, worker.node_rank = node_sizes[node]++, worker.group = int(group_sizes.size()) - 1;
     worker.spin = spin, worker.queue = &team.queues[node];
   }
   team.barrier = std::make_unique<pl::Barrier>(group_nodes, group_sizes, int(node_ids_.size()));
   for (const int seat : members) {
-    team.workers[seat].node_size = node_sizes[seats_[seat].node];
-    team.workers[seat].barrier = team.barrier.get();
+    pl::Worker& worker = team.workers[seat];
+    worker.node_size = node_sizes[worker.node], worker.group_size = group_sizes[worker.group];
+    worker.barrier = team.barrier.get();
   }
 }
 

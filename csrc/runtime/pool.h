@@ -19,13 +19,15 @@ struct alignas(kApart) Worker {
   int seat;
   int rank, team_size;  // ranks ascend by node, then by L3 group
   int node, node_rank, node_size;
-  int group;
+  int group, group_rank, group_size;
+  int group_seat;  // of the first in the group
   bool spin;
   Barrier* barrier;
   Queue* queue;          // of its node
   int64_t first_ticket;  // of the current pass over the queue
 
   void wait_for_team() { barrier->wait(group, spin); }
+  void wait_for_group() { barrier->wait_in_group(group, spin); }
 
   // Calls visit(i) for each i below `count`, on whichever worker of the node is free. All of them must call it,
   // and a barrier must separate two calls.

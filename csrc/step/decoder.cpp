@@ -65,7 +65,7 @@ bool Decoder::step(const pl_batch& batch, const int32_t* cancel) {
   const StepShape shape = arrange(batch);
   last_layer_ = model_.layer_count;
   pool_.run(batch.team, [&](Worker& worker) {
-    Step step(model_, cache_, shared_, workers_[worker.seat], worker, shape, batch.timed);
+    Step step(model_, cache_, shared_, workers_.data(), worker, shape, batch.timed);
     compute(step, batch, cancel);
   });
   return last_layer_ == model_.layer_count;

@@ -16,6 +16,16 @@ Job gate_and_up(const pl_mlp& mlp, Rows out) {
   return job;
 }
 
+void score_experts(Step& step, const pl_feed_forward& layer) {
+  Projection scores(step);
+  for (int column = 0; column < step.model.width; column += kRouterColumns) {
+    Job job = Projection::job(Job::kStore, layer.router, router_piece(step, column));
+    job.first_column = column, job.columns = min(kRouterColumns, step.model.width - column);
+    scores.add_groups(job, step.live_rows);
+  }
+  scores.run(PL_PHASE_ROUTER);
+}
+
 void route(Step& step, const pl_feed_forward& layer) {
   const int experts = layer.router->rows;
   float* const logits = step.mine.row;
@@ -28,7 +38,7 @@ void route(Step& step, const pl_feed_forward& layer) {
     choose_experts(layer, logits, step.mine.spare_row, step.stage.experts + row * layer.used,
                    step.stage.expert_weights + row * layer.used);
   }
-  step.end_rows();
+  step.end_phase(PL_PHASE_ROWS, !step.solo);
 }
 
 // A counting sort. Each worker makes its own, which costs less than sharing one.
@@ -72,7 +82,7 @@ void quantize_routed(Step& step, const pl_feed_forward& layer) {
   Inputs& inputs = step.stage.routed_inputs;
   inputs.width = layer.routed.down->columns;
   const InputKind kind = find_format(layer.routed.down->type)->input;
-  const Span mine = step.my_rows(step.live_rows * layer.used);
+  const Span mine = step.my_inputs(step.live_rows * layer.used);
   each_expert_group(step, layer, [&](int, Span pairs) {
     const Activations group = inputs.group(kind, pairs.begin, pairs.size());
     for (int pair = max(pairs.begin, mine.begin); pair < min(pairs.end, mine.end); pair++) {
@@ -87,23 +97,19 @@ void feed_forward_block(Step& step, const pl_feed_forward& layer) {
   const SharedScratch& shared = step.shared;
   const int rows = step.live_rows;
 
-  Projection first(step);
-  for (int column = 0; layer.router && column < step.model.width; column += kRouterColumns) {
-    Job job = Projection::job(Job::kStore, layer.router, router_piece(step, column));
-    job.first_column = column, job.columns = min(kRouterColumns, step.model.width - column);
-    first.add_groups(job, rows);
-  }
-  if (layer.shared.gate) first.add_groups(gate_and_up(layer.shared, shared.hidden), rows);
-  first.run(PL_PHASE_SHARED);
-
   if (layer.router) {
+    score_experts(step, layer);
     route(step, layer);
     sort_by_expert(step, layer);
-    Projection experts(step);
-    add_expert_jobs(step, layer, gate_and_up(layer.routed, shared.routed_hidden), step.stage.inputs, experts);
-    experts.run(PL_PHASE_GATE_UP);
-    quantize_routed(step, layer);
   }
+  Projection hidden(step);
+  if (layer.shared.gate) hidden.add_groups(gate_and_up(layer.shared, shared.hidden), rows);
+  if (layer.router) {
+    add_expert_jobs(step, layer, gate_and_up(layer.routed, shared.routed_hidden), step.stage.inputs, hidden);
+  }
+  hidden.run(PL_PHASE_GATE_UP);
+
+  if (layer.router) quantize_routed(step, layer);
   Projection down(step);
   if (layer.shared.gate) {
     step.plan_inputs(rows, {layer.shared.down});

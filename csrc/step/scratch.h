@@ -6,8 +6,8 @@
 
 namespace pl::PL_ISA {
 
-// Up to this many tokens, every worker does the per-token work (norms, top-k, quantizing) for itself, which costs less
-// than a barrier.
+// Up to this many tokens, per-token work is repeated rather than handed over at a barrier: norms and top-k by every
+// worker, quantizing by every L3 group.
 constexpr int kSoloTokens = 2;
 
 // The router has too few rows to occupy many workers, so its columns are cut as well. The pieces are summed in order.
@@ -36,7 +36,8 @@ struct Inputs {
   }
 };
 
-// What per-token work writes. The team shares one stage; for a solo step each worker has its own.
+// What per-token work writes. The team shares one stage; for a solo step each worker has its own, and
+// uses the inputs of the first in its L3 group.
 struct Stage {
   Rows x;     // the residual stream
   Rows rope;  // each rope's table, PL_MAX_HEAD_SIZE apart

@@ -6,12 +6,12 @@
 
 namespace pl::PL_ISA {
 
-Step::Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch& mine,
+Step::Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch* workers,
            Worker& worker, StepShape shape, bool timed)
     : model(model),
       cache(cache),
       shared(shared),
-      mine(mine),
+      mine(workers[worker.seat]),
       worker(worker),
       shape(shape),
       // A solo step stores K and V without a barrier, so no run may read what another run writes.
@@ -20,6 +20,10 @@ Step::Step(const pl_model& model, const KvCache& cache, const SharedScratch& sha
       live_rows(shape.rows),
       live_runs(shape.runs),
       timed_(timed) {
+  if (solo) {
+    const Stage& first = workers[worker.group_seat].stage;
+    stage.inputs = first.inputs, stage.routed_inputs = first.routed_inputs;
+  }
   lap();
 }
 
@@ -38,6 +42,11 @@ void Step::end_phase(int phase, bool barrier) {
   totals.barriers++;
 }
 
+void Step::end_rows() {
+  if (solo) worker.wait_for_group();
+  end_phase(PL_PHASE_ROWS, !solo);
+}
+
 void Step::plan_inputs(int rows, std::initializer_list<const pl_matrix*> readers) {
   kinds_ = 0;
   for (const pl_matrix* matrix : readers) {
@@ -47,8 +56,11 @@ void Step::plan_inputs(int rows, std::initializer_list<const pl_matrix*> readers
 }
 
 void Step::put_input(int row, const float* values) const {
+  const int all = ceil_div(stage.inputs.width, kChunk);
+  const Span chunks = solo ? my_inputs(all) : Span{0, all};
+  const int from = chunks.begin * kChunk, width = min(stage.inputs.width, chunks.end * kChunk) - from;
   for (const InputKind kind : {kFloatInput, kNarrowInput, kWideInput}) {
-    if (kinds_ >> kind & 1) quantize_row(values, stage.inputs.width, stage.inputs.token(kind, row));
+    if (kinds_ >> kind & 1) quantize_row(values + from, width, stage.inputs.token(kind, row).from(chunks.begin, 0));
   }
 }
 

@@ -18,7 +18,7 @@ struct StepShape {
 
 class Step {
  public:
-  Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch& mine,
+  Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch* workers,
        Worker& worker, StepShape shape, bool timed);
 
   const pl_model& model;
@@ -37,7 +37,11 @@ class Step {
 
   // Per-token work is `for (row in my_rows(count)) ...; end_rows();`
   Span my_rows(int count) const { return solo ? Span{0, count} : even_part(count, worker.rank, worker.team_size); }
-  void end_rows() { end_phase(PL_PHASE_ROWS, !solo); }
+  // In a solo step the workers of an L3 group share the quantizing, and then wait only for each other.
+  Span my_inputs(int count) const {
+    return solo ? even_part(count, worker.group_rank, worker.group_size) : my_rows(count);
+  }
+  void end_rows();
   void end_phase(int phase, bool barrier = true);
 
   const Run& run_of(int row) const { return shared.runs[shared.run_of_row[row]]; }

@@ -18,8 +18,14 @@ class Passes:
         self._lease = self._cache.acquire(self._cache.find([], 0))
         runner.take_seat()
 
+    @property
+    def length(self) -> int:
+        return len(self._tokens)
+
     def rewind(self, position: int) -> None:
         """Go back to `position`, computing again whatever of it the cache did not keep."""
+        if position == self.length:
+            return
         self._cache.release(self._lease)
         kept = self._tokens[:position]
         match = self._cache.find(kept, position)

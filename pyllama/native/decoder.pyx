@@ -9,7 +9,7 @@ from pyllama.native.api cimport *
 from pyllama.native.model cimport Model
 from pyllama.native.runtime cimport Flag
 
-PHASES = ("rows", "qkv", "attention", "fold", "attention output", "router, shared gate/up", "expert gate/up", "down", "head")
+PHASES = ("rows", "qkv", "attention", "fold", "attention output", "router", "gate/up", "down", "head")
 TALLIES = ("busy_ns", "wait_ns", "bytes", "operations", "items", "barriers")
 KV_TYPES = {"f16": 1, "q8_0": 8}
 

@@ -21,6 +21,9 @@ static void exercise(int workers, int nodes, bool spin, int rounds) {
     pool.run(round / 3 % 2, [&](pl::Worker& worker) {
       for (long phase = 0; phase < 4; phase++) {
         cells[worker.rank] = round * 4 + phase;
+        worker.wait_for_group();
+        expect(cells[worker.rank - worker.group_rank + worker.group_size - 1] == round * 4 + phase,
+               "a group's barrier");
         worker.drain(count, [&](int item) { items[worker.node * 50 + item]++; });
         worker.wait_for_team();
         for (int rank = 0; rank < worker.team_size; rank++) expect(cells[rank] == round * 4 + phase, "a barrier");
