@@ -32,9 +32,11 @@ COMMAND = Command(
         "Model": MODEL,
         "Tests": [
             Flag("-p --n-prompt N", "prompts", "tokens of a prompt; 0: no such test", _COUNTS, default=[512]),
-            Flag("-n --n-gen N", "replies", "tokens to generate; 0: no such test", _COUNTS, default=[128]),
+            Flag("-n --n-gen N", "replies", "tokens to generate (default: 128; in a sweep -ub / 4)", _COUNTS),
             Flag("-d --n-depth N", "depths", "tokens of context before the test", _COUNTS, default=[0]),
-            Flag("-r --repetitions N", "repetitions", "timed runs of each test", integer(1), default=5),
+            Flag("-r --repetitions N", "repetitions", "timed runs of each test (default: 5; 1 in a sweep)", integer(1)),
+            Flag("--sweep", "sweep", "as llama-sweep-bench: -ub prompt tokens and -n generated at every depth below -c"),
+            Flag("-c --ctx-size N", "context", "where a sweep ends", integer(1, 2**24), default=8192),
         ],
         "Engine": [
             Flag("-t --threads N", "threads", "threads (default: one a core)", comma_list(integer(1)), default=None),
@@ -63,28 +65,39 @@ class Test:
 
 def main(argv: list[str]) -> int:
     values = COMMAND.parse(argv)
-    sizes = [(count, 0) for count in values["prompts"] if count] + [(0, count) for count in values["replies"] if count]
-    tests = [Test(prompt, reply, depth) for depth in values["depths"] for prompt, reply in sizes]
-    if not tests:
-        raise ConfigError("-p and -n are both 0, which leaves nothing to measure")
+    combinations = itertools.product(*(values[name] or [None] for name in _SETTINGS))
+    configs = [EngineConfig(parallel=1, **dict(zip(_SETTINGS, settings, strict=True))) for settings in combinations]
+    plans = [(config, _sweep(values, config.step_tokens) if values["sweep"] else _tests(values)) for config in configs]
     path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
     file = open_model(path)
-    base = EngineConfig(context=max(test.depth + test.prompt + test.reply for test in tests), parallel=1)
-    combinations = itertools.product(*(values[name] or [None] for name in _SETTINGS))
-    configs = [replace(base, **dict(zip(_SETTINGS, settings, strict=True))) for settings in combinations]
-    rows = (row for config in configs for row in _run(file, config, tests, values))
+    rows = (row for config, tests in plans for row in _run(file, config, tests, values))
     if values["output"] == "json":
         print(json.dumps(list(rows), indent=2))
     else:
-        bench_report.print_tables(rows)
+        bench_report.print_tables(rows, values["sweep"])
     return 0
+
+
+def _tests(values: Mapping[str, Any]) -> list[Test]:
+    sizes = [(count, 0) for count in values["prompts"]] + [(0, count) for count in values["replies"] or [128]]
+    if not any(map(any, sizes)):
+        raise ConfigError("-p and -n are both 0, which leaves nothing to measure")
+    return [Test(prompt, reply, depth) for depth in values["depths"] for prompt, reply in sizes if prompt or reply]
+
+
+def _sweep(values: Mapping[str, Any], size: int) -> list[Test]:
+    replies = values["replies"] or [max(1, size // 4)]
+    if len(replies) > 1 or not replies[0]:
+        raise ConfigError("a sweep takes one -n, of at least 1")
+    depths = range(0, values["context"], size)
+    return [test for depth in depths for test in (Test(0, replies[0], depth), Test(size, 0, depth))]
 
 
 def _run(
     file: ModelFile, config: EngineConfig, tests: list[Test], values: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     spec = describe(file)
-    runner = Runner(file, spec, config)
+    runner = Runner(file, spec, replace(config, context=max(test.depth + test.prompt + test.reply for test in tests)))
     runner.decoder.timed = bool(values["profile"])
     passes = Passes(runner)
     rng = np.random.default_rng(0)
@@ -100,14 +113,14 @@ def _run(
             passes.compute(tokens)
         return time.perf_counter_ns() - start
 
-    depth = 0
-    for test in tests:
-        passes.rewind(min(depth, test.depth))
-        passes.compute(random_tokens(max(0, test.depth - depth)), 0)
-        depth = test.depth
-        timed(depth, test.prompt, min(test.reply, 1))  # to warm up
+    for index, test in enumerate(tests):
+        passes.rewind(min(passes.length, test.depth))
+        passes.compute(random_tokens(test.depth - passes.length), 0)
+        if index < 2 or not values["sweep"]:
+            timed(test.depth, test.prompt, min(test.reply, 1))  # to warm up
         before = runner.decoder.tallies()
-        samples = [timed(depth, test.prompt, test.reply) for _ in range(values["repetitions"])]
+        repetitions = values["repetitions"] or (1 if values["sweep"] else 5)
+        samples = [timed(test.depth, test.prompt, test.reply) for _ in range(repetitions)]
         row = _row(file, config, runner, test, samples)
         if values["profile"]:
             team = READING if test.prompt > 1 else GENERATING

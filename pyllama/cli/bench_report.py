@@ -1,6 +1,7 @@
 """The benchmark's tables, as Markdown that can be pasted into a report."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 from pyllama.engine.runner import Runner
 from pyllama.hardware import measure
 from pyllama.native.decoder import PHASES, TALLIES
+
+Row = dict[str, Any]  # as `-o json` prints it
 
 
 def profile(runner: Runner, team: int, tallies: NDArray[np.int64], elapsed_ns: int, runs: int) -> dict[str, Any]:
@@ -34,14 +37,25 @@ def profile(runner: Runner, team: int, tallies: NDArray[np.int64], elapsed_ns: i
     }
 
 
-def test_name(row: dict[str, Any]) -> str:
+def test_name(row: Row) -> str:
     name = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
     return f"{name} @ d{row['n_depth']}" if row["n_depth"] else name
 
 
-def print_tables(rows: Iterable[dict[str, Any]]) -> None:
+def print_tables(rows: Iterator[Row], sweep: bool) -> None:
+    """Each row is printed as soon as it is measured; the profiles follow."""
+    rows, again = itertools.tee(rows)
+    if sweep:
+        _print_sweep(rows)
+    else:
+        _print_tests(rows)
+    for row in again:
+        if "profile" in row:
+            _print_profile(test_name(row), row["profile"])
+
+
+def _print_tests(rows: Iterator[Row]) -> None:
     widths = (12, 10, 12, 7, 8, 10, 16, 18)
-    profiled = []
     for index, row in enumerate(rows):
         if index == 0:
             print_heading(("model", "size", "backend", "threads", "n_ubatch", "KV", "test", "t/s"), widths)
@@ -51,15 +65,21 @@ def print_tables(rows: Iterable[dict[str, Any]]) -> None:
             f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
         )  # fmt: skip
         print_cells(cells, widths)
-        profiled += [row] if "profile" in row else []
-    for row in profiled:
-        _print_profile(test_name(row), row["profile"])
+
+
+def _print_sweep(rows: Iterator[Row]) -> None:
+    widths = (6, 6, 7, 8, 9, 8, 9)
+    for reply, prompt in zip(rows, rows, strict=True):
+        if prompt["n_depth"] == 0:
+            print_heading(("PP", "TG", "N_KV", "T_PP s", "S_PP t/s", "T_TG s", "S_TG t/s"), widths)
+        figures = [text for row in (prompt, reply) for text in (f"{row['avg_ns'] / 1e9:.3f}", f"{row['avg_ts']:.2f}")]
+        print_cells((prompt["n_prompt"], reply["n_gen"], prompt["n_depth"], *figures), widths)
 
 
 def _print_profile(test: str, report: dict[str, Any]) -> None:
     read, peak, phases = report["read_bytes_per_second"], report["int8_operations_per_second"], report["phases"]
     print(f"\n{test}, against measured limits of {read / 1e9:.1f} GB/s and {peak / 1e9:.0f} Gop/s:\n")
-    widths = (22, 9, 6, 9, 7, 7, 7, 7)
+    widths = (16, 9, 6, 9, 7, 7, 7, 7)
     print_heading(("phase", "ms", "share", "wait ms", "GB/s", "of read", "Gop/s", "of peak"), widths)
     total: dict[str, Any] = {
         key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")
