@@ -2,16 +2,19 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from pyllama.engine.config import EngineConfig
 from pyllama.engine.generation import Generation
-from pyllama.engine.loop import Loop
+from pyllama.engine.loop import Action, Loop
 from pyllama.engine.request import Request, Sink
 from pyllama.engine.runner import Runner
 from pyllama.engine.sampling import default_sampling
+from pyllama.engine.status import Status
 from pyllama.errors import BusyError, EngineError
 from pyllama.modelfile import open_model
 from pyllama.models import describe
@@ -19,6 +22,8 @@ from pyllama.models.loader import OnLoad
 from pyllama.text import ChatTemplate, Tokenizer
 
 MAX_WAITING = 1024  # requests, beyond the running ones
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class Engine:
         self.template = ChatTemplate(self.file.metadata, self.tokenizer)
         self.default_sampling = default_sampling(self.file.metadata)
         runner = Runner(self.file, self.spec, self.config, on_load)
+        self.kv = runner.kv
         self.context = runner.kv.context
         self._process = os.getpid()
-        self._places = threading.Semaphore(self.config.parallel + MAX_WAITING)
         self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
-        self._loop: Loop | None = Loop(runner, partial(_deliver_end, self._places), self.config.speculate)
+        self._loop: Loop | None = Loop(runner, self.config.speculate)
         self._loop.thread.start()
 
     @property
@@ -50,18 +55,27 @@ class Engine:
         loop = self._loop
         return loop.error if loop else None
 
+    def check(self, request: Request) -> None:
+        """Raise the RequestError that `submit` would."""
+        Generation(request, lambda _: None, self.tokenizer, self.kv)
+
     def submit(self, request: Request, sink: Sink) -> Ticket:
-        if os.getpid() != self._process:
-            raise EngineError("a model cannot be used after fork; load it in the child process")
-        generation = Generation(request, sink, self.tokenizer, self.context)
-        with self._lock:
-            loop = self._loop
-            if loop is None or loop.error:
-                raise EngineError(str(loop.error) if loop else "the model is closed")
-            if not self._places.acquire(blocking=False):
+        generation = Generation(request, sink, self.tokenizer, self.kv)
+        with self._working_loop() as loop:
+            if len(loop.unanswered) >= self.config.parallel + MAX_WAITING:
                 raise BusyError(f"{MAX_WAITING} requests are waiting already; try again later")
-            loop.post(partial(loop.scheduler.add, generation))
+            loop.submit(generation)
         return Ticket(partial(self._cancel, generation))
+
+    def between_steps(self, action: Action[T], slot: int | None = None) -> T:
+        """Wait for `action` to be run on the engine's thread, once no request runs in `slot`."""
+        with self._working_loop() as loop:
+            answer = loop.post(action, slot)
+        return answer.result()
+
+    def status(self) -> Status:
+        with self._working_loop() as loop:
+            return loop.status()
 
     def close(self) -> None:
         """Cancel all requests, wait for their last events, and free the memory."""
@@ -74,12 +88,16 @@ class Engine:
             if loop.thread is not threading.current_thread():
                 loop.thread.join()
 
+    @contextmanager
+    def _working_loop(self) -> Iterator[Loop]:
+        if os.getpid() != self._process:
+            raise EngineError("a model cannot be used after fork; load it in the child process")
+        with self._lock:
+            loop = self._loop
+            if loop is None or loop.error:
+                raise EngineError(str(loop.error) if loop else "the model is closed")
+            yield loop
+
     def _cancel(self, generation: Generation) -> None:
         if loop := self._loop:
             loop.cancel(generation)
-
-
-def _deliver_end(places: threading.Semaphore, generation: Generation) -> None:
-    places.release()
-    assert generation.end is not None
-    generation.emit(generation.end)

@@ -20,15 +20,21 @@ _INTERVAL_WINDOWS, _INTERVAL_TOKENS = 8, 4096
 _Entry = tuple[bool, int, int, int, int, Node, bool]
 
 
+def boundaries_of(message_ends: Iterable[int], prompt_length: int) -> list[tuple[int, int]]:
+    """The (position, rank) of each place in a prompt that a later one is likely to go on from."""
+    ends = [(end, BOUNDARY if index else VITAL) for index, end in enumerate(message_ends)]
+    return [*ends, (prompt_length - 1, VITAL), (prompt_length, VITAL)]
+
+
 def window_ranks(boundaries: Iterable[tuple[int, int]], length: int, window: int, page_tokens: int) -> dict[int, int]:
     """The rank of each page that going on from a (position, rank) would need. Other pages are PLAIN."""
     interval = max(_INTERVAL_WINDOWS * window, _INTERVAL_TOKENS)
     regular = ((position, BOUNDARY) for position in range(interval, length, interval))
-    ranks: dict[int, int] = {}
-    for position, rank in itertools.chain(boundaries, regular):
-        for index in range(max(0, position + 1 - window) // page_tokens, -(-position // page_tokens)):
-            ranks[index] = max(rank, ranks.get(index, PLAIN))
-    return ranks
+    spans = {
+        (rank, max(0, position + 1 - window) // page_tokens, -(-position // page_tokens))
+        for position, rank in itertools.chain(boundaries, regular)
+    }
+    return {index: rank for rank, first, end in sorted(spans) for index in range(first, end)}
 
 
 class EvictionQueue:

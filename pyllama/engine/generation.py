@@ -1,5 +1,6 @@
 """One request's way from its prompt to its last event."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from typing import Literal
 
 import numpy as np
 
+from pyllama.engine.pages import KvShape
 from pyllama.engine.prefix_tree import Match
 from pyllama.engine.request import Done, Event, Failed, Progress, Request, Sink, Timings, Token
 from pyllama.engine.sampling import Sampler, top_logprobs
 from pyllama.engine.sampling_stages import Logits
 from pyllama.engine.scheduler import Sequence
 from pyllama.engine.speculation import Drafter
+from pyllama.engine.status import RequestStatus
 from pyllama.errors import ContextOverflowError, PyllamaError, RequestError
 from pyllama.text import TextStream, Tokenizer
 
@@ -22,28 +25,36 @@ logger = logging.getLogger(__name__)
 
 MAX_TOP_LOGPROBS = 1024
 
+_CHOICE_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seed 1 are not those of seed 2, shifted by one
+_ids = itertools.count()
+
 Reason = Literal["eos", "stop", "length", "context", "cancelled"]
 
 
 class Generation(Sequence):
     """Built on the submitting thread, which so gets the errors of a bad request. From then on it is the engine's."""
 
-    def __init__(self, request: Request, sink: Sink, tokenizer: Tokenizer, context: int) -> None:
+    def __init__(self, request: Request, sink: Sink, tokenizer: Tokenizer, shape: KvShape) -> None:
         _check_count("max_tokens", request.max_tokens, None)
         _check_count("the number of log-probs", request.top_logprobs, MAX_TOP_LOGPROBS)
-        tokens = _checked_prompt(request, tokenizer.size, context)
+        check_slot(request.slot, shape.parallel)
+        tokens = _checked_prompt(request, tokenizer.size, shape.context)
         message_ends = np.flatnonzero(np.isin(tokens, list(tokenizer.end_ids))) + 1
-        super().__init__(tokens, message_ends.tolist(), request.cache_prompt)
+        super().__init__(tokens, message_ends.tolist(), request.cache_prompt, request.slot)
         self.request = request
+        self.cached = 0  # tokens that the cache had when it first ran
+        self.steps = 0
         self.drafter = Drafter()
         self.cancelled = False  # any thread may set it
         self.end: Done | Failed | None = None  # set once it wants no more steps
         self._sink: Callable[[Event], None] = sink
-        self._context = context
+        self._id = next(_ids)
+        self._context = shape.context
         self._end_ids = tokenizer.end_ids
         self._sampler = Sampler(request.sampling, tokenizer.size, tokenizer.end_ids)
+        self._sampler.seed += request.choice * _CHOICE_STRIDE
         self._text = TextStream(tokenizer, request.stop, request.special)
-        self._cached = 0
+        self._has_new_line = False
         self._submitted = time.monotonic()
         self._started: float | None = None
         self._first_token: float | None = None
@@ -59,14 +70,14 @@ class Generation(Sequence):
 
     def started(self, match: Match) -> None:
         if self._started is None:
-            self._started, self._cached = time.monotonic(), match.usable
+            self._started, self.cached = time.monotonic(), match.usable
             self.report_progress()
         if match.usable < len(self.tokens) - 1:
             logger.info("reusing %d of %d tokens: %s", match.usable, len(self.tokens), self._why_missed(match))
 
     def report_progress(self) -> None:
         if self._started is not None and not self.generated:
-            self.emit(Progress(self.prompt_length, self._cached, self.computed, time.monotonic() - self._started))
+            self.emit(Progress(self.prompt_length, self.cached, self.computed, time.monotonic() - self._started))
 
     def take(self, logits: Logits) -> None:
         """Choose the next token from the logits of the last known one."""
@@ -80,6 +91,7 @@ class Generation(Sequence):
         self.tokens.append(token)
         self._first_token = self._first_token or time.monotonic()
         text = "" if token in self._end_ids else self._text.push(token)
+        self._has_new_line |= "\n" in text
         count = self.request.top_logprobs
         self.emit(Token(token, text) if count is None else Token(token, text, *top_logprobs(logits, token, count)))
         if token in self._end_ids:
@@ -96,19 +108,31 @@ class Generation(Sequence):
         now = time.monotonic()
         started, first_token = self._started or now, self._first_token or now
         timings = Timings(
-            cached_tokens=self._cached,
+            cached_tokens=self.cached,
             prompt_tokens=self.prompt_length,
             prompt_seconds=first_token - started,
             generated_tokens=self.generated,
             generated_seconds=now - first_token,
             queue_seconds=started - self._submitted,
         )
-        self.end = Done(reason, self._text.flush(), self._text.stop_string, timings)
+        self.end = Done(reason, self._text.flush(), self._text.stop_string, timings, self.slot)
+
+    def status(self) -> RequestStatus:
+        return RequestStatus(
+            id=self._id,
+            sampling=self.request.sampling,
+            max_tokens=self.request.max_tokens,
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached,
+            computed_tokens=self.computed,
+            generated_tokens=self.generated,
+            has_new_line=self._has_new_line,
+        )
 
     def emit(self, event: Event) -> None:
         try:
             self._sink(event)
-        except Exception:  # one broken listener, such as a closed event loop, must not stop the engine
+        except BaseException:  # one broken listener, such as a closed event loop, must not stop the engine
             logger.debug("a request's listener failed", exc_info=True)
             self.cancelled = True
 
@@ -118,6 +142,10 @@ class Generation(Sequence):
         if match.usable < match.known:
             return f"{match.known} match, but their window was evicted; a larger --cache-ram would keep it"
         return "the rest is new, was changed or was evicted" if match.known else "no cached text starts like this one"
+
+
+def check_slot(slot: int | None, count: int) -> None:
+    _check_count("id_slot", slot, count - 1)
 
 
 def _is_integer(value: object) -> bool:

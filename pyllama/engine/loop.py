@@ -5,6 +5,9 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from pyllama.engine.generation import Generation
 from pyllama.engine.prefix_cache import PrefixCache
@@ -12,30 +15,54 @@ from pyllama.engine.request import Failed
 from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler, Work
 from pyllama.engine.speculation import MAX_DRAFT, DraftCost
-from pyllama.errors import EngineError
+from pyllama.engine.status import RequestStatus, SlotStatus, Status, Totals
+from pyllama.errors import EngineError, PyllamaError
 from pyllama.native.limits import GENERATING, READING
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+Action = Callable[[Scheduler[Generation]], T]
+
+
+@dataclass(frozen=True, eq=False)
+class _Errand:
+    action: Action[Any]
+    slot: int | None
+    answer: Future[Any]
+
 
 class Loop:
-    """`post`, `cancel` and `stop` take no lock, so any thread may call them, even from a finalizer."""
+    """Any thread may call the public methods but `turn`, even from a finalizer. After `stop`, nothing may be added."""
 
-    def __init__(self, runner: Runner, on_end: Callable[[Generation], None], speculate: bool) -> None:
+    def __init__(self, runner: Runner, speculate: bool) -> None:
         self.scheduler: Scheduler[Generation] = Scheduler(PrefixCache(runner.kv, runner.decoder))
         self.error: EngineError | None = None
+        self.unanswered: set[Generation] = set()  # apart from the scheduler, which a failure may leave in any state
         self._runner = runner
-        self._on_end = on_end
         self._draft_cost = DraftCost() if speculate else None
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Generation | _Errand | None] = queue.SimpleQueue()
+        self._errands: list[_Errand] = []
         self._computing: list[Work[Generation]] = []
         self._stopping = False
+        self._totals = Totals()
+        self._last_requests: list[RequestStatus | None] = [None] * runner.kv.parallel
         # A daemon, so that it is still there when atexit handlers come to stop it.
         self.thread = threading.Thread(target=self._run, name="pyllama-engine", daemon=True)
 
-    def post(self, action: Callable[[], None]) -> None:
-        """Run `action` on the engine's thread, between two steps."""
-        self._inbox.put(action)
+    def submit(self, generation: Generation) -> None:
+        self.unanswered.add(generation)
+        self._inbox.put(generation)
+
+    def post(self, action: Action[T], slot: int | None = None) -> Future[T]:
+        """Run `action` on the engine's thread between two steps, once no request runs in `slot`.
+
+        It may refuse with a PyllamaError. Any other exception is a failure of the engine.
+        """
+        errand = _Errand(action, slot, Future())
+        errand.answer.set_running_or_notify_cancel()
+        self._inbox.put(errand)
+        return errand.answer
 
     def cancel(self, generation: Generation) -> None:
         generation.cancelled = True
@@ -44,49 +71,83 @@ class Loop:
     def stop(self) -> None:
         self._stopping = True
         self._abandon_unwanted_step()
-        self.post(lambda: None)
+        self._inbox.put(None)
+
+    def status(self) -> Status:
+        """Read while the engine's thread works, so the figures may be one step apart."""
+        running = {generation.slot: generation.status() for generation in self.scheduler.running.copy()}
+        cache = self.scheduler.cache
+        return Status(
+            slots=[SlotStatus(i in running, running.get(i, last)) for i, last in enumerate(self._last_requests)],
+            waiting=max(0, len(self.unanswered) - len(running)),
+            preemptions=self.scheduler.preemptions,
+            running_bytes=cache.held_bytes,
+            cache_bytes=cache.settled_bytes,
+            cache_limit=cache.shape.cache_bytes,
+            totals=replace(self._totals),
+        )
+
+    def turn(self) -> None:
+        """Take in what has come, and compute one step if there is work."""
+        while not self._inbox.empty():
+            self._receive()
+        for generation in [*self.scheduler.running, *self.scheduler.waiting]:
+            if generation.cancelled:
+                generation.finish("cancelled")
+                self._end(generation)
+        self._run_errands()
+        if work := self.scheduler.plan():
+            self._compute(work)
+
+    def _run(self) -> None:
+        try:
+            self._runner.take_seat()
+            while not self._stopping:
+                if not (self.unanswered or self._errands):
+                    self._receive()
+                self.turn()
+        except BaseException as error:  # even SystemExit, which would end this thread without a word
+            self.error = EngineError(f"the engine has failed: {error!r}")
+            logger.exception("the engine has failed")
+        self._dismiss_all()
+        while not (self._stopping and self._inbox.empty()):
+            if isinstance(message := self._inbox.get(), _Errand):
+                self._errands.append(message)
+            self._dismiss_all()
+        self._dismiss_all()
+
+    def _dismiss_all(self) -> None:
+        """After a failure or `stop`. The pages may be in any state, so they are left alone."""
+        for generation in self.unanswered.copy():
+            if self.error:
+                generation.end = Failed(self.error)
+            else:
+                generation.finish("cancelled")
+            self._answer(generation)
+        while self._errands:
+            self._errands.pop().answer.set_exception(self.error or EngineError("the model is closed"))
+
+    def _receive(self) -> None:
+        message = self._inbox.get()
+        if isinstance(message, _Errand):
+            self._errands.append(message)
+        elif message is not None:
+            self.scheduler.add(message)
+
+    def _run_errands(self) -> None:
+        for errand in self._errands.copy():
+            if errand.slot is None or errand.slot in self.scheduler.slots.free:
+                try:
+                    errand.answer.set_result(errand.action(self.scheduler))
+                except PyllamaError as error:
+                    errand.answer.set_exception(error)
+                self._errands.remove(errand)
 
     def _abandon_unwanted_step(self) -> None:
         # If this comes late and hits the next step, that step is merely planned again.
         work = self._computing
         if work and (self._stopping or all(item.sequence.cancelled for item in work)):
             self._runner.decoder.cancel.set(True)
-
-    def _sequences(self) -> list[Generation]:
-        return [*self.scheduler.running, *self.scheduler.waiting]
-
-    def _run(self) -> None:
-        self._runner.take_seat()
-        while not self._stopping or self._sequences() or not self._inbox.empty():
-            try:
-                self._turn()
-            except Exception as error:
-                logger.exception("the engine has failed")
-                self.error = EngineError(f"the engine has failed: {error!r}")
-
-    def _turn(self) -> None:
-        if not self._sequences():
-            self._inbox.get()()
-        while not self._inbox.empty():
-            self._inbox.get()()
-        if self.error:
-            return self._fail_all(self.error)
-        for generation in self._sequences():
-            if generation.cancelled or self._stopping:
-                generation.finish("cancelled")
-                self._end(generation)
-        if work := self.scheduler.plan():
-            self._compute(work)
-        return None
-
-    def _fail_all(self, error: EngineError) -> None:
-        """The pages may be in any state, so they are left alone."""
-        failed = self._sequences()
-        self.scheduler.running.clear()
-        self.scheduler.waiting.clear()
-        for generation in failed:
-            generation.end = Failed(error)
-            self._on_end(generation)
 
     def _compute(self, work: list[Work[Generation]]) -> None:
         alone = len(work) == 1 and work[0].sequence.gap == 1
@@ -100,14 +161,17 @@ class Loop:
         self._abandon_unwanted_step()
         started = time.perf_counter()
         logits = self._runner.decoder.step(batch, READING if any(item.count > 1 for item in work) else GENERATING)
+        seconds = time.perf_counter() - started
         self._computing = []
         if logits is None:
             return
         if alone and self._draft_cost:
-            self._draft_cost.record(len(drafts), time.perf_counter() - started)
+            self._draft_cost.record(len(drafts), seconds)
+        self._count_step(work, len(drafts), seconds)
         rows = iter(logits)
         for item in work:
             generation = item.sequence
+            known = len(generation.tokens)
             self.scheduler.advance(generation, item.count)
             generation.report_progress()
             if generation.gap == 0:
@@ -115,10 +179,26 @@ class Loop:
             for draft in drafts:
                 if generation.end or generation.tokens[-1] != draft:
                     break
+                self._totals.accepted_tokens += 1
                 self.scheduler.advance(generation, 1)
                 generation.take(next(rows))
+            self._totals.generated_tokens += len(generation.tokens) - known
+            self._totals.longest_sequence = max(self._totals.longest_sequence, len(generation.tokens))
             if generation.end:
                 self._end(generation)
+
+    def _count_step(self, work: list[Work[Generation]], drafts: int, seconds: float) -> None:
+        totals = self._totals
+        reading = [item for item in work if item.sequence.gap > 1 or not item.sequence.generated]
+        totals.cached_tokens += sum(item.sequence.cached for item in reading if not item.sequence.steps)
+        totals.prompt_tokens += sum(item.count for item in reading)
+        totals.prompt_seconds += seconds if reading else 0
+        totals.generated_seconds += seconds if len(reading) < len(work) else 0
+        totals.drafted_tokens += drafts
+        totals.steps += 1
+        totals.sequence_steps += len(work)
+        for item in work:
+            item.sequence.steps += 1
 
     def _drafts(self, item: Work[Generation]) -> list[int]:
         """Only for a reply that runs alone: beside others, the step's memory traffic is shared already."""
@@ -130,5 +210,12 @@ class Loop:
         return drafts
 
     def _end(self, generation: Generation) -> None:
+        if generation.lease:
+            self._last_requests[generation.slot] = generation.status()
         self.scheduler.remove(generation)
-        self._on_end(generation)
+        self._answer(generation)
+
+    def _answer(self, generation: Generation) -> None:
+        assert generation.end is not None
+        self.unanswered.remove(generation)
+        generation.emit(generation.end)

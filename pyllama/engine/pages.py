@@ -12,6 +12,16 @@ _LEAST_PAGE_BYTES = 4096
 class PageStore(Protocol):
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
     def discard_page(self, pool: int, page: int) -> None: ...
+    def read_page(self, pool: int, page: int, first: int, count: int) -> bytearray: ...
+    def write_page(self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
+
+
+@dataclass(frozen=True)
+class SavedPage:
+    """What the full layers and the window layers hold for the positions of one page."""
+
+    full: bytes | bytearray
+    window: bytes | bytearray | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +57,12 @@ class KvShape:
 
     @property
     def capacity(self) -> tuple[int, int]:
-        """Either pool may get all of the cache. Only pages in use take memory."""
+        """Either pool may get all of the cache. Only pages in use take memory.
+
+        The one page more is for a restored page, which arrives before the one that it displaces is chosen.
+        """
         full, window = (self.running_pages[pool] + self.cache_bytes // self.charge(pool) for pool in (FULL, WINDOW))
-        return full, window if self.window else 0
+        return full + 1, window + 1 if self.window else 0
 
 
 class PageAllocator:

@@ -20,6 +20,8 @@ class Request:
     top_logprobs: int | None = None  # None: no log-probs; 0: only the chosen token's
     special: bool = False  # spell out control tokens in the text
     cache_prompt: bool = True
+    slot: int | None = None  # None: any
+    choice: int = 0  # among several replies to one prompt; each draws with a seed of its own
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Done:
     text: str  # what was still held back
     stop_string: str | None
     timings: Timings
+    slot: int = -1  # -1: it never ran
 
 
 @dataclass(frozen=True)

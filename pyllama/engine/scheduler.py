@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from pyllama.engine.prefix_cache import Lease, PrefixCache
 from pyllama.engine.prefix_tree import Match, common_prefix
+from pyllama.engine.slots import Conversation, Slots
 from pyllama.native.limits import FULL
 
 # Prompt tokens in a step that also carries replies: each reply waits for them before every token.
@@ -17,17 +18,19 @@ MIXED_PROMPT_TOKENS = 128
 
 
 class Sequence:
-    def __init__(self, tokens: list[int], message_ends: list[int], use_cache: bool) -> None:
+    def __init__(self, tokens: list[int], message_ends: list[int], use_cache: bool, wanted_slot: int | None) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.message_ends = message_ends
         self.use_cache = use_cache
+        self.wanted_slot = wanted_slot
         self.lease: Lease | None = None  # set while it runs
-        self.slot = -1
+        self.slot = -1  # where it runs, or last ran
+        self.awaits: tuple[Lease, int] | None = None  # it waits until that lease has computed so many tokens, or ends
 
     @property
     def computed(self) -> int:
-        return self.lease.computed if self.lease else 0
+        return lease.computed if (lease := self.lease) else 0
 
     @property
     def gap(self) -> int:
@@ -53,8 +56,8 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
+        self.slots = Slots(cache.shape.parallel)
         self._shape = cache.shape
-        self._free_slots = list(range(cache.shape.parallel))
         self._may_admit = False  # something has changed since admission last failed
 
     def add(self, sequence: S) -> None:
@@ -68,12 +71,16 @@ class Scheduler(Generic[S]):
         else:
             self.running.remove(sequence)
             self.cache.release(sequence.lease)
-            self._free_slots.append(sequence.slot)
+            kept = sequence.tokens[: sequence.computed] if sequence.use_cache else []
+            self.slots.give_back(sequence.slot, Conversation(kept, sequence.prompt_length, sequence.message_ends))
             sequence.lease = None
         self._may_admit = True
 
     def plan(self) -> list[Work[S]]:
         """The next step, with its pages provided. It is empty only when there are no sequences."""
+        for sequence in self.running:
+            assert sequence.lease is not None
+            self.cache.retract(sequence.lease)
         while self.spare_pages() < 0:
             youngest = self.running[-1]
             self.remove(youngest)
@@ -110,27 +117,39 @@ class Scheduler(Generic[S]):
     def _admit(self) -> None:
         self._may_admit = False
         for sequence in list(self.waiting):
-            if not self._free_slots:
+            if not self.slots.free:
                 return
+            if self._must_wait(sequence):
+                continue
             # The last token is always computed, since its logits are not kept.
             match = self.cache.find(sequence.tokens, len(sequence.tokens) - 1) if sequence.use_cache else Match()
-            if self._gains_by_waiting(sequence, match):
+            sequence.awaits = self._worth_waiting_for(sequence, match) if sequence.use_cache else None
+            if sequence.awaits:
                 continue
             if self.cache.new_pages(match, len(sequence.tokens)) > self.spare_pages():
                 return  # and nobody overtakes it, or a long prompt might wait for ever
             self.waiting.remove(sequence)
             self.running.append(sequence)
-            sequence.slot = self._free_slots.pop(self._free_slots.index(min(self._free_slots)))
+            sequence.slot = self.slots.take(sequence.tokens, sequence.wanted_slot)
             sequence.lease = self.cache.acquire(
                 match if sequence.use_cache else None, sequence.message_ends, sequence.prompt_length
             )
             sequence.started(match)
 
-    def _gains_by_waiting(self, sequence: S, match: Match) -> bool:
-        """Whether a running prompt is about to compute more of this one."""
-        return sequence.use_cache and any(
-            min(common_prefix(other.tokens, sequence.tokens), other.prompt_length, len(sequence.tokens) - 1)
-            > max(other.computed, match.usable)
-            for other in self.running
-            if other.use_cache and other.computed < other.prompt_length
-        )
+    def _must_wait(self, sequence: S) -> bool:
+        if sequence.wanted_slot is not None and sequence.wanted_slot not in self.slots.free:
+            return True
+        if sequence.awaits is None:
+            return False
+        lease, shared = sequence.awaits
+        return lease.computed < shared and any(other.lease is lease for other in self.running)
+
+    def _worth_waiting_for(self, sequence: S, match: Match) -> tuple[Lease, int] | None:
+        """A running prompt that is about to compute more of this one, and how much."""
+        for other in self.running:
+            if other.lease and other.use_cache and other.computed < other.prompt_length:
+                common = common_prefix(other.tokens, sequence.tokens)
+                shared = min(common, other.prompt_length, len(sequence.tokens) - 1)
+                if shared > max(other.computed, match.usable):
+                    return other.lease, shared
+        return None

@@ -1,0 +1,50 @@
+"""What the engine is doing and has done. Any thread may ask for it, and none waits for a step to end."""
+
+from dataclasses import dataclass
+
+from pyllama.engine.sampling import Sampling
+
+
+@dataclass
+class Totals:
+    """Since the start. A step that reads prompts and writes replies counts towards the seconds of both."""
+
+    cached_tokens: int = 0  # of prompts
+    prompt_tokens: int = 0  # computed ones, and those computed again after a preemption
+    prompt_seconds: float = 0.0
+    generated_tokens: int = 0
+    generated_seconds: float = 0.0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of the drafted ones
+    steps: int = 0
+    sequence_steps: int = 0  # each step counts once for each sequence in it
+    longest_sequence: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestStatus:
+    id: int
+    sampling: Sampling
+    max_tokens: int | None
+    prompt_tokens: int
+    cached_tokens: int
+    computed_tokens: int  # cached and generated ones included
+    generated_tokens: int
+    has_new_line: bool
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    running: bool
+    request: RequestStatus | None  # the running one, or else the last
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    slots: list[SlotStatus]
+    waiting: int
+    preemptions: int
+    running_bytes: int  # of KV that running requests use
+    cache_bytes: int  # of KV kept beyond that
+    cache_limit: int
+    totals: Totals

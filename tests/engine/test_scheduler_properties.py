@@ -1,0 +1,127 @@
+"""Any mix of admit, cancel, evict, rewind, erase and restore, with an audit of every page after each."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from pyllama.engine.request import Done, Failed
+from pyllama.engine.speculation import DraftCost
+from tests.support.fake_model import END, PAGE_BYTES, FakeEngine, reply_to
+
+SEEDS = range(50)
+
+
+class Trial:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        parallel = rng.choice([1, 2, 3, 5])
+        self.engine = FakeEngine(
+            page_tokens=rng.choice([1, 2, 3, 4, 8]),
+            window=rng.choice([0, 1, 3, 4, 9, 16, 200]),
+            context=rng.choice([12, 40, 64]),
+            parallel=parallel,
+            step_tokens=max(parallel, rng.choice([1, 5, 16, 64])),
+            cache_bytes=PAGE_BYTES[0] * rng.choice([0, 1, 7, 30, 100, 400]),
+            nodes=rng.choice([1, 1, 2, 3]),
+            chunk_pages=rng.choice([1, 4]),
+            speculate=rng.random() < 0.5,
+        )
+        self.calls, self.cancelled, self.saved, self.restoring = [], set(), [], []
+        self.seen = Counter()
+
+    def run(self):
+        actions = {self.submit: 5, self.step: 12, self.cancel: 1, self.interrupt: 1, self.erase: 0.3}
+        actions |= {self.save: 1, self.restore: 2}
+        for action in self.random.choices(list(actions), list(actions.values()), k=120):
+            action()
+            self.engine.audit()
+        self.engine.finish()
+        for call in self.calls:
+            self.check(call)
+        assert self.engine.cache.held == [0, 0]
+        status = self.engine.loop.status()
+        totals = status.totals
+        assert totals.generated_tokens == sum(len(call.reply) for call in self.calls)
+        self.seen.update(preempted=status.preemptions, accepted=totals.accepted_tokens, hit=totals.cached_tokens)
+        self.seen.update(rejected=totals.drafted_tokens - totals.accepted_tokens)
+        return self.seen
+
+    def check(self, call):
+        request = call.generation.request
+        assert [event for event in call.events if isinstance(event, Done | Failed)] == [call.end]
+        expected = reply_to(call.prompt, min(request.max_tokens, self.engine.shape.context - len(call.prompt)))
+        if call.end.reason == "cancelled":
+            assert call in self.cancelled and call.reply == expected[: len(call.reply)]
+        else:
+            assert call.reply == expected and request.slot in (None, call.end.slot)
+        assert request.cache_prompt or call.cached == 0
+
+    def submit(self):
+        """A new text, or an earlier one: repeated, continued, or rewound and edited."""
+        rng, shape = self.random, self.engine.shape
+        earlier = rng.choice(self.calls) if self.calls and rng.random() < 0.8 else None
+        text = earlier.prompt + earlier.reply * rng.randrange(2) if earlier else []
+        text = text[: rng.choice([len(text), rng.randint(0, len(text))])]
+        text += rng.choices([0, 1, 2, END], k=rng.choice([0, 1, rng.randrange(shape.context)]))
+        slot = rng.randrange(shape.parallel) if rng.random() < 0.2 else None
+        length = rng.choice([0, 1, 5, 20, 100])
+        prompt = text[: shape.context - 1] or [1]
+        self.calls.append(self.engine.submit(prompt, length, cache_prompt=rng.random() < 0.9, slot=slot))
+
+    def step(self):
+        self.engine.turn(self.random.randint(1, 4))
+
+    def cancel(self):
+        if calls := [call for call in self.calls if not call.end]:
+            call = self.random.choice(calls)
+            self.cancelled.add(call)
+            self.engine.loop.cancel(call.generation)
+
+    def interrupt(self):
+        """A cancellation in the middle of a step, or one that was meant for the step before."""
+        decoder = self.engine.decoder
+        decoder.during_step = self.random.choice([self.cancel, lambda: decoder.cancel.set(True)])
+        self.engine.turn()
+        self.seen["abandoned"] += decoder.cancelled
+        decoder.during_step = lambda: None
+
+    def erase(self):
+        if self.calls:
+            call = self.random.choice(self.calls)
+            self.engine.cache.forget(call.prompt + call.reply, self.random.choice([0, 5]))
+
+    def save(self):
+        conversation = self.random.choice(self.engine.scheduler.slots.conversations)
+        self.engine.cache.refresh(conversation)
+        indices = range(self.engine.shape.pages_for(len(conversation.tokens)))
+        if pages := self.engine.cache.copy_out(conversation.tokens, indices):
+            self.saved.append((conversation, 0, pages))
+
+    def restore(self):
+        """One piece, so that anything may happen before the next."""
+        if self.saved:
+            conversation, first, pages = self.restoring.pop() if self.restoring else self.random.choice(self.saved)
+            count = self.random.randint(1, len(pages))
+            before = self.engine.cache.allocator.used.copy()
+            self.engine.cache.copy_in(conversation, first, pages[:count])
+            self.seen["restored"] += self.engine.cache.allocator.used != before
+            if pages[count:]:
+                self.restoring.append((conversation, first + count, pages[count:]))
+
+
+@pytest.fixture(autouse=True)
+def untimed_drafts(monkeypatch):
+    monkeypatch.setattr(DraftCost, "record", lambda *_: None)
+
+
+def test_every_page_is_accounted_for_and_every_request_ends_rightly():
+    seen = Counter()
+    for seed in SEEDS:
+        try:
+            seen += Trial(seed).run()
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+    for kind in ("preempted", "accepted", "rejected", "hit", "abandoned", "restored"):
+        assert seen[kind] >= 20, seen

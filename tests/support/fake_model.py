@@ -1,0 +1,203 @@
+"""The real loop, scheduler and cache over a model whose pages record what was written to them.
+
+A position's cell holds a hash of all the tokens up to it. A step reads every cell that attention would, so a wrong
+hit, a missing window page or a page with two owners fails an assertion or changes the reply.
+"""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+
+from pyllama.engine.generation import Generation
+from pyllama.engine.loop import Loop
+from pyllama.engine.pages import KvShape
+from pyllama.engine.prefix_tree import NO_PAGE
+from pyllama.engine.request import Done, Failed, Request, Token
+from pyllama.engine.sampling import Sampling
+from pyllama.native.limits import FULL, WINDOW
+
+END = 7  # ends a message. The model itself writes only the tokens below WRITTEN
+WRITTEN = 3
+TOKENIZER = SimpleNamespace(size=8, end_ids=frozenset([END]), piece=lambda id, special: b"%d" % id)
+PAGE_BYTES = (4096, 3 * 4096)
+_LOGITS = np.eye(TOKENIZER.size, dtype=np.float32)
+
+
+def chain(cell, token):
+    return (cell * 6364136223846793005 + token + 1) % (2**61 - 1)
+
+
+def cells_of(tokens, cell=1):
+    return [cell := chain(cell, token) for token in tokens]
+
+
+def next_token(cell):
+    """Mostly 0, so that drafts are often right."""
+    return max(0, cell % 11 - (11 - WRITTEN))
+
+
+def reply_to(prompt, length):
+    """Without any pages."""
+    cell, reply = cells_of(prompt)[-1], []
+    for _ in range(length):
+        reply.append(next_token(cell))
+        cell = chain(cell, reply[-1])
+    return reply
+
+
+class FakeDecoder:
+    def __init__(self, shape):
+        self.shape = shape
+        self.pools = [{}, {}]  # the pages that take memory; a cell is (token, hash)
+        self.steps = []  # the (position, count) of each sequence in each finished step
+        self.during_step = lambda: None
+        self.cancelled = False
+        self.cancel = SimpleNamespace(set=lambda value: setattr(self, "cancelled", value))
+
+    def page(self, pool, page):
+        assert 0 <= page < self.shape.capacity[pool]
+        return self.pools[pool].setdefault(int(page), [None] * self.shape.page_tokens)
+
+    def step(self, sequences, team):
+        shape, size = self.shape, self.shape.page_tokens
+        assert len(sequences) <= shape.parallel and sum(len(tokens) for tokens, *_ in sequences) <= shape.step_tokens
+        self.during_step()
+        rows, written = [], set()
+        for tokens, start, outputs, tables in sequences:
+            assert tokens and start + len(tokens) <= shape.context
+            past = self._read(FULL, tables, 0, start)
+            assert [cell for _, cell in past] == cells_of([token for token, _ in past])
+            if shape.window:
+                first = max(0, start + 1 - shape.window)
+                assert self._read(WINDOW, tables, first, start) == past[first:]
+            cells = cells_of(tokens, past[-1][1] if past else 1)
+            for position, cell in enumerate(zip(tokens, cells, strict=True), start):
+                for pool in (FULL, WINDOW) if shape.window else (FULL,):
+                    place = pool, tables[pool][position // size], position % size
+                    assert place not in written
+                    written.add(place)
+                    self.page(*place[:2])[place[2]] = None if self.cancelled else cell
+            rows += [_LOGITS[next_token(cell)] for cell in cells[len(cells) - outputs :]]
+        if self.cancelled:
+            return None
+        self.steps.append([(start, len(tokens)) for tokens, start, *_ in sequences])
+        return rows
+
+    def _read(self, pool, tables, start, end):
+        size = self.shape.page_tokens
+        pages = tables[pool][start // size : -(-end // size)]
+        return [cell for page in pages for cell in self.page(pool, page)][start % size :][: end - start]
+
+    def copy_page(self, pool, source, target):
+        self.page(pool, target)[:] = self.page(pool, source)
+
+    def discard_page(self, pool, page):
+        self.pools[pool].pop(page, None)
+
+    def read_page(self, pool, page, first, count):
+        return self.page(pool, page)[first : first + count]
+
+    def write_page(self, pool, page, first, count, saved):
+        assert len(saved) == count
+        self.page(pool, page)[first : first + count] = saved
+
+
+class Call:
+    def __init__(self, shape, prompt, length, **fields):
+        self.prompt, self.events = list(prompt), []
+        request = Request(prompt=prompt, max_tokens=length, sampling=Sampling(temperature=0), **fields)
+        self.generation = Generation(request, self.events.append, TOKENIZER, shape)
+
+    @property
+    def reply(self):
+        return [event.id for event in self.events if isinstance(event, Token)]
+
+    @property
+    def end(self):
+        return self.events[-1] if self.events and isinstance(self.events[-1], Done | Failed) else None
+
+    @property
+    def cached(self):
+        return self.end.timings.cached_tokens
+
+
+class FakeEngine:
+    """The test turns the loop itself, unless it starts the loop's thread."""
+
+    def __init__(self, *, speculate=False, **shape):
+        usual = {"page_tokens": 4, "window": 10, "context": 400, "parallel": 4, "step_tokens": 16, "cache_bytes": 2**24}
+        shape = usual | shape
+        self.shape = KvShape(page_bytes=PAGE_BYTES if shape["window"] else (PAGE_BYTES[FULL], 0), **shape)
+        self.decoder = FakeDecoder(self.shape)
+        self.runner = SimpleNamespace(kv=self.shape, decoder=self.decoder, take_seat=lambda: None)
+        self.loop = Loop(self.runner, speculate)
+        self.scheduler = self.loop.scheduler
+        self.cache = self.scheduler.cache
+
+    @property
+    def computed(self):
+        return sum(count for step in self.decoder.steps for _, count in step)
+
+    def submit(self, prompt, length, **fields):
+        call = Call(self.shape, prompt, length, **fields)
+        self.loop.submit(call.generation)
+        return call
+
+    def turn(self, times=1):
+        for _ in range(times):
+            self.loop.turn()
+            self.audit()
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.loop.unanswered:
+                return
+            self.turn()
+        raise AssertionError("a request never ends")
+
+    def run(self, prompt, length, **fields):
+        call = self.submit(prompt, length, **fields)
+        self.finish()
+        assert call.reply == reply_to(prompt, length)
+        return call
+
+    def audit(self):
+        """Every page has one owner and the right contents, and every count and limit holds."""
+        shape, cache, allocator = self.shape, self.cache, self.cache.allocator
+        leases = [sequence.lease for sequence in self.scheduler.running]
+        users = Counter(node for lease in leases for node in lease.nodes)
+        window_users = Counter(node for lease in leases if shape.window for node in lease.nodes[lease.window_from :])
+        nodes = {*users, *self._checked_tree(cache.root, 1)}
+        for node in nodes:
+            assert (node.users, node.window_users) == (users[node], window_users[node])
+            assert len(node.tokens) == shape.page_tokens or (node.users <= 1 and not node.children)
+            assert node.window_page != NO_PAGE or not node.window_users
+        owned = [node.page for node in nodes], [node.window_page for node in nodes if node.window_page != NO_PAGE]
+        for pool, held in ((FULL, users), (WINDOW, window_users)):
+            spare = [page for pages in allocator._freed[pool] + allocator._discarded[pool] for page in pages]
+            touched = [range(node, end, shape.nodes) for node, end in enumerate(allocator._untouched[pool])]
+            assert sorted(owned[pool] + spare) == sorted(page for pages in touched for page in pages)
+            assert allocator.used[pool] == len(owned[pool])
+            assert cache.held[pool] == len(held) <= shape.running_pages[pool]
+        idle = (len(owned[FULL]) - len(users)) * PAGE_BYTES[FULL]
+        idle += (len(owned[WINDOW]) - len(window_users)) * PAGE_BYTES[WINDOW]
+        assert idle == self.loop.status().cache_bytes <= shape.cache_bytes
+        memory = sum(len(pages) * size for pages, size in zip(self.decoder.pools, PAGE_BYTES, strict=True))
+        assert memory <= shape.running_bytes + shape.cache_bytes + sum(PAGE_BYTES)
+        slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler.slots.free
+        assert sorted(slots) == list(range(shape.parallel))
+
+    def _checked_tree(self, root, cell):
+        found, stack = [], [(root, cell)]
+        while stack:
+            parent, before = stack.pop()
+            for node in (node for alike in parent.children.values() for node in alike):
+                assert node.parent is parent and node.index == parent.index + 1
+                assert node.users or node.children or (node, False) in self.cache._queue._live
+                expected = list(zip(node.tokens, cells_of(node.tokens, before), strict=True))
+                for pool, page in ((FULL, node.page), (WINDOW, node.window_page)):
+                    assert page == NO_PAGE or self.decoder.page(pool, page)[: len(expected)] == expected
+                found.append(node)
+                stack.append((node, expected[-1][1]))
+        return found
