@@ -1,10 +1,12 @@
 """The settings that are fixed when a model is loaded."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from pyllama.errors import ConfigError
 
 KV_TYPES = ("f16", "q8_0")
+NUMA_MODES = ("distribute", "isolate", "numactl")
 MAX_PARALLEL = 256
 MAX_BATCH = 65536
 
@@ -23,7 +25,13 @@ class EngineConfig:
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of KV kept beyond the running requests; -1: as much as fits
     speculate: bool = True  # guess tokens from the context; it changes no result
-    mmap: bool | None = None
+    numa: str | None = None  # --numa: "isolate" stays on the node that the process started on
+    cpus: Collection[int] | None = None  # -C, -Cr: the CPUs that workers may take
+    cpus_batch: Collection[int] | None = None  # -Cb, -Crb: the same for steps that read a prompt
+    mmap: bool | None = None  # whether routed experts stay in their files; by default only if they do not fit
+    mlock: bool = False  # keep the weights out of swap
+    check_tensors: bool = False  # look for NaN and Inf while loading
+    warmup: bool = True  # read experts that stay in their files once at the start, if the page cache can hold them
 
     def __post_init__(self) -> None:
         bounds = {
@@ -41,6 +49,12 @@ class EngineConfig:
         for kind in (self.cache_type_k, self.cache_type_v):
             if kind not in KV_TYPES:
                 raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")
+        if self.numa is not None and self.numa not in NUMA_MODES:
+            raise ConfigError(f"numa must be {' or '.join(NUMA_MODES)}, not {self.numa!r}")
+        for name in ("cpus", "cpus_batch"):
+            cpus = getattr(self, name)
+            if cpus is not None and not (isinstance(cpus, Collection) and all(isinstance(cpu, int) for cpu in cpus)):
+                raise ConfigError(f"{name} must be a collection of CPU numbers, not {cpus!r}")
 
     @property
     def step_tokens(self) -> int:
