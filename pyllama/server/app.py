@@ -11,8 +11,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from pyllama.errors import ConfigError
-from pyllama.server.routes import respond
+from pyllama.server.dispatch import respond
 from pyllama.server.service import Service
+from pyllama.server.wire import Incoming
 
 logger = logging.getLogger(__name__)
 # Malformed HTTP is the client's fault, and it has been told so. aiohttp would also log a traceback with its bytes.
@@ -25,7 +26,8 @@ def create_app(service: Service) -> web.Application:
     """Run it with `handler_cancellation=True`, or a client that leaves is noticed only at the next write."""
 
     async def handle(request: web.Request) -> web.StreamResponse:
-        async with respond(service, request.method, request.path, request.content.iter_any()) as response:
+        incoming = Incoming(request.method, request.path, request.query, request.headers, request.content.iter_any())
+        async with respond(service, incoming) as response:
             if isinstance(response.body, bytes):
                 return web.Response(status=response.status, headers=response.headers, body=response.body)
             stream = web.StreamResponse(status=response.status, headers=response.headers)

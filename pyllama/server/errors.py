@@ -8,6 +8,22 @@ from pyllama.errors import BusyError, ContextOverflowError, PyllamaError, Reques
 logger = logging.getLogger(__name__)
 
 
+class AuthenticationError(RequestError):
+    """The API key is missing or wrong."""
+
+
+class ForbiddenError(RequestError):
+    """The calling web page is not among the allowed origins."""
+
+
+class NotSupportedError(RequestError):
+    """The route is switched off, or the model cannot serve it."""
+
+
+class StalledError(RequestError):
+    """The client stopped sending."""
+
+
 class NotFoundError(RequestError):
     """No such route."""
 
@@ -20,8 +36,18 @@ class UnavailableError(PyllamaError):
     """The model is still loading, has failed, or is being shut down."""
 
 
+class LoadingError(UnavailableError):
+    def __init__(self, progress: float) -> None:
+        super().__init__(f"the model is still loading ({int(100 * progress)}%); try again shortly")
+        self.progress = progress
+
+
 _KINDS: list[tuple[type[Exception], int, str]] = [  # the first match counts
+    (AuthenticationError, 401, "authentication_error"),
+    (ForbiddenError, 403, "permission_error"),
     (NotFoundError, 404, "not_found_error"),
+    (StalledError, 408, "invalid_request_error"),
+    (NotSupportedError, 501, "not_supported_error"),
     (TooLargeError, 413, "invalid_request_error"),
     (ContextOverflowError, 400, "exceed_context_size_error"),
     (RequestError, 400, "invalid_request_error"),
@@ -41,4 +67,6 @@ def report(error: Exception) -> dict[str, Any]:
     details = {"code": status, "message": message, "type": kind}
     if isinstance(error, ContextOverflowError):
         details |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+    if isinstance(error, LoadingError):
+        details["progress"] = round(error.progress, 4)
     return details

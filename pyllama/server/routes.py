@@ -1,63 +1,34 @@
-"""The table of routes, and the answer to one request, in terms that no web framework owns."""
+"""The table of routes."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from reprlib import repr as brief
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from pyllama.server import native, openai_chat, status
-from pyllama.server.errors import NotFoundError, TooLargeError
-from pyllama.server.service import Call, Service
-from pyllama.server.wire import MAX_BODY_BYTES, Response, error_response
+from pyllama.server.service import Call
+from pyllama.server.wire import Response
 
 Handler = Callable[[Call], Awaitable[Response]]
 
 
-def _in_thread(handler: Callable[[Call], Response]) -> Handler:
+@dataclass(frozen=True)
+class Route:
+    method: str
+    paths: str  # with spaces between; a * at the end of one stands for any rest
+    handler: Handler
+    public: bool = False  # it needs no key
+    needs: tuple[str, str] | None = None  # the option that switches it on, and the flag to name in the 501
+
+
+def in_thread(handler: Callable[[Call], Response]) -> Handler:
     return lambda call: asyncio.to_thread(handler, call)
 
 
-ROUTES: dict[str, tuple[str, Handler]] = {
-    "/health": ("GET", status.health),
-    "/v1/health": ("GET", status.health),
-    "/models": ("GET", status.models),
-    "/v1/models": ("GET", status.models),
-    "/tokenize": ("POST", _in_thread(native.tokenize)),
-    "/detokenize": ("POST", _in_thread(native.detokenize)),
-    "/completion": ("POST", native.completion),
-    "/completions": ("POST", native.completion),
-    "/chat/completions": ("POST", openai_chat.chat_completions),
-    "/v1/chat/completions": ("POST", openai_chat.chat_completions),
-}
-
-
-@asynccontextmanager
-async def respond(service: Service, method: str, path: str, body: AsyncIterable[bytes]) -> AsyncIterator[Response]:
-    """The response, which may be an error. Send it inside the block: leaving cancels whatever is still running."""
-    with ExitStack() as cleanup:
-        try:
-            handler = _find(method, path)
-            response = await handler(Call(service.model(), await _read(body), cleanup))
-        except ConnectionError:
-            raise  # nobody is left to answer
-        except Exception as error:
-            response = error_response(error)
-        yield response
-
-
-def _find(method: str, path: str) -> Handler:
-    if path not in ROUTES:
-        raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(ROUTES)}")
-    expected, handler = ROUTES[path]
-    if method != expected and (method, expected) != ("HEAD", "GET"):
-        raise NotFoundError(f"{path} takes {expected}, not {method}")
-    return handler
-
-
-async def _read(chunks: AsyncIterable[bytes]) -> bytes:
-    body = bytearray()
-    async for chunk in chunks:
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise TooLargeError(f"the request body is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    return bytes(body)
+ROUTES = [
+    Route("GET", "/health /v1/health", status.health, public=True),
+    Route("GET", "/models /v1/models", status.models, public=True),
+    Route("POST", "/tokenize", in_thread(native.tokenize)),
+    Route("POST", "/detokenize", in_thread(native.detokenize)),
+    Route("POST", "/completion /completions", native.completion),
+    Route("POST", "/v1/chat/completions /chat/completions", openai_chat.chat_completions),
+]

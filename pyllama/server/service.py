@@ -1,15 +1,18 @@
 """What a route works with: the served model, and the call that it answers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 from pyllama.engine.engine import Engine
-from pyllama.engine.request import Request
+from pyllama.engine.request import Done, Request
 from pyllama.engine.sampling import Sampling
-from pyllama.server.errors import UnavailableError
+from pyllama.server.errors import LoadingError, UnavailableError
 from pyllama.server.generation import Generation
+from pyllama.server.options import Options
+from pyllama.server.wire import Incoming
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,40 +22,74 @@ class Model:
     engine: Engine
     name: str
     sampling: Sampling
+    aliases: Sequence[str] = ()
     max_tokens: int | None = None
     stop: Sequence[str] = ()
+    cache_prompt: bool = True
+    special: bool = False  # spell out control tokens in replies
+    grammar: str | None = None  # GBNF
+    json_schema: Mapping[str, Any] | None = None
+    spm_infill: bool = False  # the suffix comes before the prefix
+    reasoning_format: str = "auto"  # auto, deepseek, deepseek-legacy or none
+    reasoning: bool | None = None  # the template's enable_thinking
+    reasoning_effort: str | None = None
+    reasoning_budget: int | None = None  # tokens; None or -1: no limit
+    reasoning_budget_message: str = ""
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prefill_assistant: bool = True
+    skip_chat_parsing: bool = False
     created: int = field(default_factory=lambda: int(time.time()))
 
 
 class Service:
     """The state of a server, which listens before it has a model. Any thread may change it."""
 
-    def __init__(self) -> None:
-        self._state: Model | str = "the model is still loading; try again shortly"
+    def __init__(self, options: Options | None = None) -> None:
+        self.options = options or Options()
+        self.on_done: list[Callable[[Done], None]] = []  # called on the event loop for each reply that ends well
+        self._model: Model | None = None
+        self._loaded = 0.0
+        self._closed = False
+
+    def loading(self, done: int, total: int) -> None:
+        """Has the form of the engine's `on_load`."""
+        self._loaded = done / max(total, 1)
 
     def open(self, model: Model) -> None:
-        self._state = model
+        self._model = model
 
     def close(self) -> None:
         """Refuses further calls. The engine is its owner's to close."""
-        self._state = "the server is shutting down"
+        self._closed = True
 
     def model(self) -> Model:
-        state = self._state
-        if isinstance(state, str):
-            raise UnavailableError(state)
-        if state.engine.error is not None:
-            raise UnavailableError(f"{state.engine.error}; restart the server")
-        return state
+        if self._closed:
+            raise UnavailableError("the server is shutting down")
+        if self._model is None:
+            raise LoadingError(self._loaded)
+        if self._model.engine.error is not None:
+            raise UnavailableError(f"{self._model.engine.error}; restart the server")
+        return self._model
 
 
 @dataclass(frozen=True)
 class Call:
     """One HTTP request. The work that it starts ends with it, however it ends."""
 
-    model: Model
+    service: Service
+    incoming: Incoming
+    rest: str  # what the * of the route stands for
     body: bytes
     cleanup: ExitStack
+
+    @property
+    def model(self) -> Model:
+        """Raises the 503 unless the model is ready."""
+        return self.service.model()
+
+    @property
+    def options(self) -> Options:
+        return self.service.options
 
     def generate(self, request: Request) -> Generation:
         generation = Generation(self.model.engine, request)

@@ -8,7 +8,7 @@ _VOCABULARY_TYPES = {"spm": 1, "bpe": 2}  # llama-server's numbers
 
 
 async def health(call: Call) -> Response:
-    """Only a model that is ready gets this far."""
+    call.service.model()
     return wire.json_response({"status": "ok"})
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -19,6 +19,15 @@ MAX_BODY_BYTES = 16 * 2**20
 _JSON = {"Content-Type": "application/json; charset=utf-8"}
 _EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _PLACE = re.compile(r"(?P<fault>.*) - at `\$\.?(?P<path>[^`]*)`")
+
+
+@dataclass(frozen=True)
+class Incoming:
+    method: str
+    path: str
+    query: Mapping[str, str]
+    headers: Mapping[str, str]  # looked up by their names in lower case
+    body: AsyncIterable[bytes]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,25 @@
+"""The settings of a server that are known before it has a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    api_keys: Sequence[str] = field(default=(), repr=False)  # none: everybody may call
+    cors_origins: Sequence[str] = ("*",)  # "*": any; "localhost": this machine, on any port
+    api_prefix: str = ""  # "/llm" serves /llm/health and so on; slashes at its ends do not matter
+    timeout: float = 600  # seconds that a client may stall while it sends or reads; 0 or less: no limit
+    ping_interval: float = 30  # seconds of silence after which a stream sends a comment; 0 or less: never
+    metrics: bool = False
+    slots: bool = True
+    props: bool = False  # concerns only POST /props
+    slot_save_path: Path | None = None
+    embeddings: bool = False
+    pooling: str | None = None  # none, mean, cls or last; None: from the model
+    webui: bool = True
+
+    @property
+    def prefix(self) -> str:
+        return f"/{self.api_prefix.strip('/')}".rstrip("/")
