@@ -4,26 +4,34 @@ argparse cannot follow those rules: it reads `-tb` as `-t b`, accepts prefixes, 
 """
 
 import difflib
+import logging
 import math
-import shutil
-import textwrap
+import os
+import re
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, TypeVar
+from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
 
+from pyllama.cli.usage import help_text
 from pyllama.errors import ConfigError
 from pyllama.version import __version__
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
-_HELP_COLUMN = 34
+_PREFIX = "LLAMA_ARG_"
+_ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
 
 @dataclass(frozen=True)
 class Flag:
     """One row of a table. Several rows may share a key, as `--mmap` and `--no-mmap` do."""
 
-    usage: str  # the spellings, then the value's name if the flag takes one: "-c --ctx-size N"
+    usage: str  # the spellings, then a name for each word of the value: "-c --ctx-size N"; "[X]" may be left out
     key: str
     help: str
     read: Callable[[str], Any] = str  # its ValueError says what was expected: "a whole number"
@@ -31,9 +39,11 @@ class Flag:
     default: Any = None
     stores: Any = True  # what a flag without a value gives
     collects: bool = False  # repeats make a list; otherwise the last one wins
+    secret: bool = False  # no message repeats its value
 
     @property
     def spellings(self) -> list[str]:
+        """One that ends in `*` stands for all that begin so."""
         return [word for word in self.usage.split() if word.startswith("-")]
 
     @property
@@ -41,84 +51,157 @@ class Flag:
         return " ".join(word for word in self.usage.split() if not word.startswith("-"))
 
 
+Groups = Mapping[str, Sequence[Flag]]
+
 _HELP = Flag("-h --help --usage", "help", "show this help")
 _VERSION = Flag("--version", "version", "show the version")
+
+
+class _Setting(NamedTuple):
+    name: str  # of the flag as it was typed, or of the variable
+    flag: Flag
+    text: str | None
 
 
 @dataclass(frozen=True)
 class Command:
     name: str  # as it is typed: "pyllama serve"
     summary: str
-    groups: Mapping[str, Sequence[Flag]]  # by their headings in --help
+    groups: Groups  # by their headings in --help
     operands: Sequence[str] = ()  # the keys of required words that follow no flag
+    _: KW_ONLY
+    ignored: Groups = field(default_factory=dict)  # by the reason; all that are given get one warning
+    refused: Groups = field(default_factory=dict)  # by the reason; one passes only if its value comes out false
+    variables: Mapping[str, str] | None = None  # those not named LLAMA_ARG_ + the long flag; None: none are read
 
     def parse(self, argv: Sequence[str]) -> dict[str, Any]:
-        """Every key of the table, with its default if no flag set it. --help and --version print and exit."""
-        flags = [flag for group in self.groups.values() for flag in group]
-        known = {spelling: flag for flag in (_HELP, _VERSION, *flags) for spelling in flag.spellings}
+        """Every key of `groups`, with its default if nothing set it. --help and --version print and exit."""
+        typed = list(self._typed(deque(argv)))
+        settings = [*self._inherited(typed), *typed]
+        flags = list(chain(*self.groups.values()))
         values: dict[str, Any] = {flag.key: [] if flag.collects else flag.default for flag in reversed(flags)}
-        missing = list(self.operands)
-        words = iter(argv)
-        for word in words:
-            flag = known.get(word.replace("_", "-") if word.startswith("--") else word)
+        for setting in settings:
+            key, value = setting.flag.key, _value(setting)
+            values[key] = [*values[key], value] if setting.flag.collects else value
+        names = {setting.flag.key: setting.name for setting in settings}
+        for reason, group in self.refused.items():
+            if wanted := {names[flag.key]: None for flag in group if values.get(flag.key)}:
+                raise ConfigError(f"{', '.join(wanted)} cannot be honoured: {reason}")
+        idle = {flag.key for flag in chain(*self.ignored.values())}
+        if unused := [name for key, name in names.items() if key in idle]:
+            logger.warning("ignoring %s (%s --help says why)", ", ".join(unused), self.name)
+        return {key: values[key] for key in (*self.operands, *(flag.key for flag in flags))}
+
+    def help(self) -> str:
+        return help_text(self, {**self.groups, "General": [*self.groups.get("General", ()), _HELP, _VERSION]})
+
+    @cached_property
+    def known(self) -> dict[str, Flag]:
+        groups = chain(self.groups.values(), self.ignored.values(), self.refused.values())
+        return {spelling: flag for flag in (_HELP, _VERSION, *chain(*groups)) for spelling in flag.spellings}
+
+    def _find(self, word: str) -> Flag | None:
+        word = _dashed(word)
+        family = re.fullmatch(r"(--[a-z]+-)[a-z0-9-]+", word)
+        return self.known.get(word) or (self.known.get(f"{family[1]}*") if family else None)
+
+    def _typed(self, words: deque[str]) -> Iterator[_Setting]:
+        missing, last = list(self.operands), None
+        while words:
+            word = words.popleft()
+            flag = self._find(word)
             if flag is _HELP or flag is _VERSION:
                 print(self.help() if flag is _HELP else f"pyllama {__version__}")
                 raise SystemExit(0)
             if flag is not None:
-                value = _value(word, flag, words) if flag.value_name else flag.stores
-                values[flag.key] = [*values[flag.key], value] if flag.collects else value
+                yield (last := _Setting(word, flag, self._take_value(word, flag, words)))
             elif missing and not word.startswith("-"):
-                values[missing.pop(0)] = word
+                yield _Setting(word, Flag("", missing.pop(0), ""), word)
             else:
-                raise ConfigError(self._complaint(word, known))
+                raise ConfigError(self._complaint(word, last))
         if missing:
             raise ConfigError(f"{missing[0].upper()} is missing; see {self.name} --help")
-        return values
 
-    def help(self) -> str:
-        width = min(max(shutil.get_terminal_size().columns, 80), 120)
-        lines = [" ".join(["usage:", self.name, *map(str.upper, self.operands), "[FLAGS]"]), ""]
-        lines += textwrap.wrap(self.summary, width)
-        general = [*self.groups.get("General", ()), _HELP, _VERSION]
-        for heading, flags in {**self.groups, "General": general}.items():
-            lines += ["", f"{heading}:"]
-            for flag in flags:
-                lines += _help_lines(flag, width)
-        return "\n".join(lines)
+    def _take_value(self, word: str, flag: Flag, words: deque[str]) -> str | None:
+        taken = []
+        for name in flag.value_name.split():
+            if name.startswith("["):  # the peers differ, or have changed, in whether there is such a word
+                if words and not re.match(r"-[^0-9.]", words[0]):
+                    taken.append(words.popleft())
+            elif words and not self._secret_in(words[0]):  # else the key itself would be left over, and reported
+                taken.append(words.popleft())
+            else:
+                raise ConfigError(f"{word} needs a value: {word} {flag.value_name}")
+        return " ".join(taken) if taken else None
 
-    def _complaint(self, word: str, known: Mapping[str, Flag]) -> str:
-        if not word.startswith("-"):
-            return f"the word {word!r} belongs to no flag; see {self.name} --help"
-        name, _, value = word.partition("=")  # the value is never repeated: it could be a key
+    def _secret_in(self, word: str) -> str | None:
+        """The secret flag with which this word begins."""
+        found = [name for name, flag in self.known.items() if flag.secret and _dashed(word).startswith(name)]
+        return max(found, key=len, default=None)
+
+    def _complaint(self, word: str, last: _Setting | None) -> str:
+        name = re.split(r"[=\s]", word)[0]  # what follows is never repeated: it could be a key
         plain = name.lstrip("-").replace("_", "-").lower()
-        by_name = {spelling.lstrip("-").lower(): spelling for spelling in known}
+        by_name = {spelling.lstrip("-").lower(): spelling for spelling in self.known if "*" not in spelling}
         close = [by_name[match] for match in difflib.get_close_matches(plain, by_name, n=1, cutoff=0.75)]
-        if value and plain in by_name:
-            return f"a flag is not joined to a value by '='; write {close[0]} {known[close[0]].value_name}".rstrip()
+        if last and last.flag.secret and not (close and word.startswith("-")):
+            return f"the word after the value of {last.name} is no flag; see {self.name} --help"
+        if not word.startswith("-"):
+            return f"the word {name or word!r} belongs to no flag; see {self.name} --help"
+        if meant := by_name.get(plain) if name != word else self._secret_in(word):
+            return f"a flag and its value are separate words; write {meant} {self.known[meant].value_name}".rstrip()
         close = close or [spelling for other, spelling in by_name.items() if len(plain) > 2 and plain in other]
         return f"unknown flag {name}; " + (f"did you mean {close[0]}?" if close else f"see {self.name} --help")
 
+    def _inherited(self, typed: Sequence[_Setting]) -> Iterator[_Setting]:
+        """What the environment sets and the command line does not."""
+        if self.variables is None:
+            return
+        winners = {setting.flag.key: setting.name for setting in typed}
+        for name in sorted(os.environ, key=lambda name: (name.startswith(f"{_PREFIX}NO_"), name)):  # NO_X beats X
+            if name in self.variables or name.startswith(_PREFIX):
+                setting = self._from_variable(name, os.environ[name], self.variables)
+                if setting and setting.flag.key in winners:
+                    logger.warning("%s overrides %s", winners[setting.flag.key], name)
+                elif setting:
+                    yield setting
 
-def _value(word: str, flag: Flag, words: Iterator[str]) -> Any:
-    text = next(words, None)
-    if text is None:
-        raise ConfigError(f"{word} needs a value: {word} {flag.value_name}")
+    def _from_variable(self, name: str, text: str, irregular: Mapping[str, str]) -> _Setting | None:
+        positive = name.replace(f"{_PREFIX}NO_", _PREFIX, 1)
+        word = irregular.get(positive) or "--" + positive.removeprefix(_PREFIX).lower().replace("_", "-")
+        flag, opposite = self._find(word), self._find(f"--no-{word[2:]}")
+        text = text.rstrip("\r")  # of an environment file that was saved on Windows
+        if (flag or opposite) in (None, _HELP, _VERSION):
+            logger.warning("ignoring %s, which %s does not know", name, self.name)
+            return None
+        if name == positive:
+            if not text:
+                return None
+            if flag and flag.value_name:
+                return _Setting(name, flag, text)
+            if _value(_Setting(name, Flag("", "", "", boolean), text)):
+                return _Setting(name, flag, None) if flag else None
+        return _Setting(name, opposite, None) if opposite else None
+
+
+def _dashed(word: str) -> str:
+    return word.replace("_", "-") if word.startswith("--") else word
+
+
+def _value(setting: _Setting) -> Any:
+    name, flag, text = setting
     try:
-        return flag.read(text)
+        return flag.stores if text is None else flag.read(text)
+    except ConfigError as error:  # a reader that has more to say than what it expected
+        raise ConfigError(f"{name}: {error}") from None
     except ValueError as error:
-        raise ConfigError(f"{word} takes {error}, not {text!r}") from None
+        raise ConfigError(f"{name} takes {error}" + ("" if flag.secret else f", not {text!r:.200}")) from None
 
 
-def _help_lines(flag: Flag, width: int) -> list[str]:
-    left = f"  {', '.join(flag.spellings)} {flag.value_name}".rstrip()
-    text = flag.help
-    if flag.value_name and flag.default is not None:
-        shown = ",".join(map(str, flag.default)) if isinstance(flag.default, list | tuple) else flag.default
-        text += f" (default: {shown})"
-    lines = [" " * _HELP_COLUMN + line for line in textwrap.wrap(text, width - _HELP_COLUMN)]
-    if len(left) + 2 > _HELP_COLUMN:
-        return [left, *lines]
-    return [left + lines[0][len(left) :], *lines[1:]]
+def boolean(text: str) -> bool:
+    if text.strip().lower() not in _ON + _OFF:
+        raise ValueError("on or off")
+    return text.strip().lower() in _ON
 
 
 def integer(low: float = -math.inf, high: float = math.inf) -> Callable[[str], int]:

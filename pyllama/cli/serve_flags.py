@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import Any
 
 from pyllama.cli.flags import Command, Flag, choice, integer, number
+from pyllama.cli.foreign_flags import IGNORED, REFUSED, VARIABLES
 from pyllama.cli.http_flags import SERVER
 from pyllama.engine.config import KV_TYPES, MAX_BATCH, MAX_PARALLEL, EngineConfig
 from pyllama.engine.sampling import Sampling
@@ -76,6 +77,9 @@ COMMAND = Command(
         "Server": SERVER,
         "General": [Flag("-v --verbose", "verbose", "log in more detail")],
     },
+    ignored=IGNORED,
+    refused=REFUSED,
+    variables=VARIABLES,
 )
 
 

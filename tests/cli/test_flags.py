@@ -56,7 +56,7 @@ def test_values(line, changed):
         ("--treads 2", "unknown flag --treads; did you mean --threads?"),
         ("-threads 2", "unknown flag -threads; did you mean --threads?"),
         ("--reverse x", "unknown flag --reverse; did you mean --reverse-prompt?"),
-        ("--threads=2", "a flag is not joined to a value by '='; write --threads N"),
+        ("--threads=2", "a flag and its value are separate words; write --threads N"),
         ("--zebra=secret", "unknown flag --zebra; see pyllama try --help"),
         ("model.gguf", "the word 'model.gguf' belongs to no flag; see pyllama try --help"),
     ],
