@@ -9,6 +9,7 @@ from typing import Literal
 
 from pyllama.engine.sampling import Sampling
 from pyllama.errors import PyllamaError
+from pyllama.text.grammar import Grammar, Thinking
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,12 @@ class Request:
     max_tokens: int | None = None  # None: until the model stops or the context is full; 0 only reads the prompt
     stop: Sequence[str] = ()
     top_logprobs: int | None = None  # None: no log-probs; 0: only the chosen token's
-    special: bool = False  # spell out control tokens in the text
+    post_sampling_probs: bool = False  # the log-probs are those of the survivors of the sampling chain
+    special: bool = False  # spell out control tokens in the text; think and tool tags always are
+    grammar: Grammar | None = None  # holds for the reply, or with `thinking` for what follows the reasoning
+    thinking: Thinking | None = None
+    n_indent: int = 0  # end before the text of a line, the first apart, that is indented by less; 0 or less: off
+    t_max_predict_ms: float = 0  # end at the first line break this long after the first token; 0 or less: off
     cache_prompt: bool = True
     slot: int | None = None  # None: any
     choice: int = 0  # among several replies to one prompt; each draws with a seed of its own
@@ -38,7 +44,7 @@ class Progress:
 class Token:
     id: int
     text: str  # may be empty: unfinished characters and the possible start of a stop string are held back
-    logprob: float | None = None  # of the raw logits, before bias and temperature
+    logprob: float | None = None  # of the raw logits, unless the request has post_sampling_probs
     top_logprobs: Sequence[tuple[int, float]] = ()
 
 
