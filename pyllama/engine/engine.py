@@ -2,23 +2,29 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from pyllama.engine.config import EngineConfig
+from pyllama.engine.embedding import Embedding, Pooling, Vectors, default_pooling
 from pyllama.engine.generation import Generation
 from pyllama.engine.loop import Action, Loop
 from pyllama.engine.request import Request, Sink
 from pyllama.engine.runner import Runner
 from pyllama.engine.sampling import default_sampling
+from pyllama.engine.slot_file import Origin
+from pyllama.engine.slot_store import SlotStore
 from pyllama.engine.status import Status
 from pyllama.errors import BusyError, EngineError
 from pyllama.modelfile import open_model
+from pyllama.modelfile.fingerprint import fingerprint
 from pyllama.models import describe
 from pyllama.models.loader import OnLoad
+from pyllama.native.limits import FULL, WINDOW
 from pyllama.text import ChatTemplate, Tokenizer
 
 MAX_WAITING = 1024  # requests, beyond the running ones
@@ -41,9 +47,22 @@ class Engine:
         self.tokenizer = Tokenizer(self.file.metadata)
         self.template = ChatTemplate(self.file.metadata, self.tokenizer)
         self.default_sampling = default_sampling(self.file.metadata)
+        self.pooling = default_pooling(self.file.metadata)
         runner = Runner(self.file, self.spec, self.config, on_load)
         self.kv = runner.kv
         self.context = runner.kv.context
+        origin = Origin(
+            model=fingerprint(self.file),  # now, since the file may be replaced while the model runs
+            kernels=runner.decoder.model.isa.name,
+            key_type=self.config.cache_type_k,
+            value_type=self.config.cache_type_v,
+            page_tokens=self.kv.page_tokens,
+            position_bytes=(
+                self.kv.page_bytes[FULL] // self.kv.page_tokens,
+                self.kv.page_bytes[WINDOW] // self.kv.page_tokens,
+            ),
+        )
+        self.slots = SlotStore(self.between_steps, self.kv, origin)
         self._process = os.getpid()
         self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
         self._loop: Loop | None = Loop(runner, self.config.speculate)
@@ -61,6 +80,16 @@ class Engine:
 
     def submit(self, request: Request, sink: Sink) -> Ticket:
         generation = Generation(request, sink, self.tokenizer, self.kv)
+        return self._start(generation)
+
+    def embed(self, prompt: Sequence[int], pooling: Pooling | None = None, normalize: bool = True) -> Future[Vectors]:
+        """One row, or with the pooling "none" a row for each token, never normalized. Cancel the future to give up."""
+        embedding = Embedding(prompt, pooling or self.pooling, normalize, self.spec.width, self.tokenizer, self.kv)
+        ticket = self._start(embedding)
+        embedding.answer.add_done_callback(lambda answer: ticket.cancel() if answer.cancelled() else None)
+        return embedding.answer
+
+    def _start(self, generation: Generation) -> Ticket:
         with self._working_loop() as loop:
             if len(loop.unanswered) >= self.config.parallel + MAX_WAITING:
                 raise BusyError(f"{MAX_WAITING} requests are waiting already; try again later")

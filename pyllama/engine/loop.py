@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from pyllama.engine.embedding import Embedding, Vectors
 from pyllama.engine.generation import Generation
 from pyllama.engine.prefix_cache import PrefixCache
-from pyllama.engine.request import Failed
+from pyllama.engine.request import Done, Failed
 from pyllama.engine.runner import Runner
 from pyllama.engine.scheduler import Scheduler, Work
 from pyllama.engine.speculation import MAX_DRAFT, DraftCost
@@ -96,14 +97,17 @@ class Loop:
                 generation.finish("cancelled")
                 self._end(generation)
         self._run_errands()
-        if work := self.scheduler.plan():
-            self._compute(work)
+        work = self.scheduler.plan()
+        if replies := [item for item in work if not isinstance(item.sequence, Embedding)]:
+            self._compute(replies)
+        if embeddings := [item for item in work if isinstance(item.sequence, Embedding)]:
+            self._embed(embeddings)
 
     def _run(self) -> None:
         try:
             self._runner.take_seat()
             while not self._stopping:
-                if not (self.unanswered or self._errands):
+                if not (self.scheduler.running or self.scheduler.waiting or self._errands):
                     self._receive()
                 self.turn()
         except BaseException as error:  # even SystemExit, which would end this thread without a word
@@ -150,24 +154,14 @@ class Loop:
             self._runner.decoder.cancel.set(True)
 
     def _compute(self, work: list[Work[Generation]]) -> None:
-        alone = len(work) == 1 and work[0].sequence.gap == 1
+        alone = len(self.scheduler.running) == 1 and work[0].sequence.gap == 1
         drafts = self._drafts(work[0]) if alone and self._draft_cost else []
-        batch = []
-        for item in work:
-            start, outputs = item.lease.computed, int(item.count == item.sequence.gap) + len(drafts)
-            batch.append((item.sequence.tokens[start : start + item.count] + drafts, start, outputs, item.lease.tables))
-        self._runner.decoder.cancel.set(False)
-        self._computing = work
-        self._abandon_unwanted_step()
-        started = time.perf_counter()
-        logits = self._runner.decoder.step(batch, READING if any(item.count > 1 for item in work) else GENERATING)
-        seconds = time.perf_counter() - started
-        self._computing = []
+        outputs = [int(item.count == item.sequence.gap) + len(drafts) for item in work]
+        logits, seconds = self._step(work, outputs, drafts)
         if logits is None:
             return
         if alone and self._draft_cost:
             self._draft_cost.record(len(drafts), seconds)
-        self._count_step(work, len(drafts), seconds)
         rows = iter(logits)
         for item in work:
             generation = item.sequence
@@ -182,10 +176,44 @@ class Loop:
                 self._totals.accepted_tokens += 1
                 self.scheduler.advance(generation, 1)
                 generation.take(next(rows))
+            self._totals.first_tokens += known == generation.prompt_length < len(generation.tokens)
             self._totals.generated_tokens += len(generation.tokens) - known
             self._totals.longest_sequence = max(self._totals.longest_sequence, len(generation.tokens))
             if generation.end:
                 self._end(generation)
+
+    def _embed(self, work: list[Work[Generation]]) -> None:
+        embeddings = cast(list[Embedding], [item.sequence for item in work])
+        outputs = [each.rows_wanted(each.computed + item.count) for each, item in zip(embeddings, work, strict=True)]
+        rows, _ = self._step(work, outputs, [], hidden=True)
+        if rows is None:
+            return
+        for embedding, item, count in zip(embeddings, work, outputs, strict=True):
+            self.scheduler.advance(embedding, item.count)
+            embedding.take_rows(rows[:count])
+            rows = rows[count:]
+            if embedding.end:
+                self._end(embedding)
+
+    def _step(
+        self, work: list[Work[Generation]], outputs: list[int], drafts: list[int], hidden: bool = False
+    ) -> tuple[Vectors | None, float]:
+        """The rows of logits or hidden states, unless the step was abandoned, and the seconds that it took."""
+        batch = []
+        for item, count in zip(work, outputs, strict=True):
+            start = item.lease.computed
+            batch.append((item.sequence.tokens[start : start + item.count] + drafts, start, count, item.lease.tables))
+        decoder, team = self._runner.decoder, READING if any(item.count > 1 for item in work) else GENERATING
+        decoder.cancel.set(False)
+        self._computing = work
+        self._abandon_unwanted_step()
+        started = time.perf_counter()
+        rows = decoder.step(batch, team, hidden=True) if hidden else decoder.step(batch, team)
+        seconds = time.perf_counter() - started
+        self._computing = []
+        if rows is not None:
+            self._count_step(work, len(drafts), seconds)
+        return rows, seconds
 
     def _count_step(self, work: list[Work[Generation]], drafts: int, seconds: float) -> None:
         totals = self._totals
@@ -217,5 +245,7 @@ class Loop:
 
     def _answer(self, generation: Generation) -> None:
         assert generation.end is not None
+        if isinstance(generation.end, Done) and generation.steps:
+            self._totals.count_request(generation.end.timings)
         self.unanswered.remove(generation)
         generation.emit(generation.end)

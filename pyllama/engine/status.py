@@ -2,7 +2,22 @@
 
 from dataclasses import dataclass
 
+from pyllama.engine.request import Timings
 from pyllama.engine.sampling import Sampling
+
+WAIT_BOUNDS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, float("inf"))  # seconds
+
+
+@dataclass(frozen=True)
+class Waits:
+    """A histogram: how many waits were no longer than each of WAIT_BOUNDS."""
+
+    counts: tuple[int, ...] = (0,) * len(WAIT_BOUNDS)
+    seconds: float = 0.0
+
+    def plus(self, seconds: float) -> "Waits":
+        counts = (count + (seconds <= bound) for count, bound in zip(self.counts, WAIT_BOUNDS, strict=True))
+        return Waits(tuple(counts), self.seconds + seconds)
 
 
 @dataclass
@@ -13,12 +28,22 @@ class Totals:
     prompt_tokens: int = 0  # computed ones, and those computed again after a preemption
     prompt_seconds: float = 0.0
     generated_tokens: int = 0
+    first_tokens: int = 0  # of the generated ones
     generated_seconds: float = 0.0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of the drafted ones
     steps: int = 0
     sequence_steps: int = 0  # each step counts once for each sequence in it
     longest_sequence: int = 0
+    queue: Waits = Waits()  # these three count a request when it ends
+    first_token: Waits = Waits()
+    cache_hits: int = 0  # requests that reused any token
+
+    def count_request(self, timings: Timings) -> None:
+        self.queue = self.queue.plus(timings.queue_seconds)
+        self.cache_hits += timings.cached_tokens > 0
+        if timings.generated_tokens:
+            self.first_token = self.first_token.plus(timings.queue_seconds + timings.prompt_seconds)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -82,14 +82,15 @@ def test_after_preemption(start, alone, cache_ram):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_speculation(start, monkeypatch, temperature):
-    monkeypatch.setattr(DraftCost, "record", lambda *_: None)  # so that the drafts do not depend on the clock
+    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])  # without a clock
+    prompt = [*PROMPT, *(10 + token % 3 for token in PROMPT[:60])]  # it suggests wrong drafts
     sampling = {"temperature": temperature, "logit_bias": {10: 30, 11: 30, 12: 30}}  # few tokens, so text repeats
     runs = []
     for speculate in (False, True):
         with start(speculate=speculate) as engine:
-            reply = ask(engine, PROMPT, 150, **sampling)
+            reply = ask(engine, prompt, 150, **sampling)
             totals = engine.status().totals
-            follow_up = ask(engine, [*PROMPT, *reply.ids, 5], 5)  # wrong drafts must have left no trace in the cache
+            follow_up = ask(engine, [*prompt, *reply.ids, 5], 5)  # wrong drafts must have left no trace in the cache
             runs.append((reply.tokens, follow_up.tokens, follow_up.cached))
         assert 0 < totals.accepted_tokens < totals.drafted_tokens if speculate else totals.drafted_tokens == 0
         assert totals.steps == 150 - totals.accepted_tokens

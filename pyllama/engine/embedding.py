@@ -1,0 +1,81 @@
+"""A request for the model's last hidden states instead of a reply. It is scheduled like any other prompt."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from reprlib import repr as brief
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyllama.engine.generation import Generation
+from pyllama.engine.pages import KvShape
+from pyllama.engine.request import Done, Event, Failed, Request
+from pyllama.errors import EngineError, RequestError
+from pyllama.text import Tokenizer
+
+Pooling = Literal["mean", "last", "cls", "none"]
+POOLINGS: tuple[Pooling, ...] = get_args(Pooling)
+Vectors = NDArray[np.float32]
+
+MAX_UNPOOLED_VALUES = 2**24
+
+_FILE_POOLINGS: dict[str, Pooling] = {"2": "cls", "3": "last"}
+
+
+def default_pooling(metadata: Mapping[str, Any]) -> Pooling:
+    return _FILE_POOLINGS.get(str(metadata.get(f"{metadata['general.architecture']}.pooling_type")), "mean")
+
+
+class Embedding(Generation):
+    def __init__(
+        self, prompt: Sequence[int], pooling: Pooling, normalize: bool, width: int, tokenizer: Tokenizer, shape: KvShape
+    ) -> None:
+        if pooling not in POOLINGS:
+            raise RequestError(f"pooling must be one of {', '.join(POOLINGS)}, not {brief(pooling)}")
+        self.answer: Future[Vectors] = Future()
+        # The cache holds keys and values, so a hit would skip the very rows that the other poolings need.
+        request = Request(prompt=prompt, max_tokens=0, cache_prompt=pooling == "last")
+        super().__init__(request, self._deliver, tokenizer, shape)
+        if pooling == "none" and len(prompt) * width > MAX_UNPOOLED_VALUES:
+            raise RequestError(f"without pooling, an input may have at most {MAX_UNPOOLED_VALUES // width} tokens")
+        first = len(prompt) - 1 if pooling == "last" else 0
+        self._wanted = range(first, 1 if pooling == "cls" else len(prompt))  # positions whose rows are still to come
+        self._pooling, self._normalize = pooling, normalize
+        self._rows: list[Vectors] = []
+        self._sum = np.zeros(width, np.float64)
+
+    def rows_wanted(self, end: int) -> int:
+        """Of the positions before `end`. After a preemption, those that it has already are computed again."""
+        return len(range(self._wanted.start, end))
+
+    def take_rows(self, rows: Vectors) -> None:
+        rows = rows[: len(self._wanted)]
+        self._wanted = self._wanted[len(rows) :]
+        if self._pooling == "none":
+            self._rows.append(rows.copy())
+        else:
+            for row in rows:  # one by one, so that the sum does not depend on where steps end
+                self._sum += row
+        if not self._wanted:  # attention is causal, so the first row owes nothing to the rest of the text
+            self.finish("length")
+
+    def _deliver(self, event: Event) -> None:
+        if not (isinstance(event, Done | Failed) and self.answer.set_running_or_notify_cancel()):
+            return
+        if isinstance(event, Failed):
+            self.answer.set_exception(event.error)
+        elif event.reason == "cancelled":
+            self.answer.set_exception(EngineError("the model is closed"))
+        elif not np.isfinite(vectors := self._vectors()).all():
+            self.answer.set_exception(EngineError("the model gave numbers that are not finite; check its file"))
+        else:
+            self.answer.set_result(vectors)
+
+    def _vectors(self) -> Vectors:
+        if self._pooling == "none":
+            rows, self._rows = self._rows, []
+            return np.concatenate(rows)
+        count = self.prompt_length if self._pooling == "mean" else 1
+        divisor = (np.sqrt(np.square(self._sum).sum()) or 1) if self._normalize else count
+        return np.array([self._sum / divisor], np.float32)

@@ -1,0 +1,165 @@
+"""Saves, restores and erases a slot's conversation.
+
+The caller's thread does the waiting and the disk work. The engine's thread only copies pages, a few at a time between
+its steps, so other replies go on and no second copy of a conversation is ever in memory.
+"""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from reprlib import repr as brief
+from typing import Protocol, TypeVar
+
+from pyllama.engine.eviction import VITAL
+from pyllama.engine.generation import Generation, check_slot
+from pyllama.engine.loop import Action
+from pyllama.engine.pages import KvShape, SavedPage
+from pyllama.engine.scheduler import Scheduler
+from pyllama.engine.slot_file import Header, Origin, Reader, Writer
+from pyllama.engine.slots import Conversation
+from pyllama.errors import BusyError, RequestError
+from pyllama.modelfile.files import replacing
+from pyllama.native.limits import FULL, WINDOW
+
+logger = logging.getLogger(__name__)
+
+PIECE_BYTES = 64 * 2**20  # copied between two steps
+MAX_NAME_BYTES = 255
+
+T = TypeVar("T")
+
+
+class BetweenSteps(Protocol):
+    def __call__(self, action: Action[T], slot: int | None = None) -> T: ...
+
+
+@dataclass(frozen=True)
+class Transfer:
+    tokens: int
+    file_bytes: int
+
+
+class SlotStore:
+    """Each method waits until no request runs in the slot. Any thread but the engine's may call it."""
+
+    def __init__(self, between_steps: BetweenSteps, shape: KvShape, origin: Origin) -> None:
+        self._between_steps = between_steps
+        self._shape = shape
+        self._origin = origin
+        self._piece_pages = max(1, PIECE_BYTES // sum(shape.page_bytes))
+
+    def save(self, slot: int, folder: Path, name: str) -> Transfer:
+        """As much of the conversation as the cache still has."""
+        check_slot(slot, self._shape.parallel)
+        with _file_in(folder, name, "written") as path, replacing(path) as scratch:
+            conversation = self._between_steps(partial(_usable_part, slot), slot)
+            tokens = conversation.tokens
+            header = Header(
+                origin=self._origin,
+                tokens=tokens,
+                prompt_length=conversation.prompt_length,
+                message_ends=list(conversation.message_ends),
+            )
+            with scratch.open("wb") as file:
+                writer = Writer(file, header)
+                for first in range(0, self._shape.pages_for(len(tokens)), self._piece_pages):
+                    for page in self._between_steps(partial(_copy_out, tokens, first, self._piece_pages)):
+                        writer.add(page)
+                return Transfer(len(tokens), file.tell())
+
+    def restore(self, slot: int, folder: Path, name: str) -> Transfer:
+        """The file is read twice: nothing changes until all of it has proved sound."""
+        check_slot(slot, self._shape.parallel)
+        with _file_in(folder, name, "read") as path, path.open("rb") as file:
+            reader = Reader(file, repr(name), self._origin)
+            conversation, kernels = reader.header.conversation, reader.header.origin.kernels
+            if len(conversation.tokens) > self._shape.context:
+                raise RequestError(
+                    f"{name!r} holds {len(conversation.tokens)} tokens, but the context has {self._shape.context}; "
+                    "raise --ctx-size"
+                )
+            windows = [page.window is not None for page in reader.pages()]
+            self._between_steps(partial(_require_room, name, conversation, windows))
+
+            pages = Reader(file, repr(name), self._origin).pages()
+            for first in range(0, len(windows), self._piece_pages):
+                piece = list(itertools.islice(pages, self._piece_pages))
+                self._between_steps(partial(_copy_in, conversation, first, piece))
+            restored = self._between_steps(partial(_adopt, slot, conversation), slot)
+            if kernels != self._origin.kernels:
+                logger.warning(
+                    "%r was computed with the %s kernels, so replies that reuse it may differ slightly from new ones",
+                    name,
+                    kernels,
+                )
+            return Transfer(restored, os.fstat(file.fileno()).st_size)
+
+    def erase(self, slot: int) -> int:
+        """Gives the conversation's length. What it shares with other texts stays cached."""
+        check_slot(slot, self._shape.parallel)
+        return self._between_steps(partial(_erase, slot), slot)
+
+
+@contextmanager
+def _file_in(folder: Path, name: str, verb: str) -> Iterator[Path]:
+    """Names that start with a dot are kept for files that are still being written."""
+    if not name.isprintable() or name[:1] in ("", ".") or "/" in name or "\\" in name:
+        raise RequestError(f"filename must be a bare name that does not start with a dot, not {brief(name)}")
+    if len(name.encode()) > MAX_NAME_BYTES:
+        raise RequestError(f"filename is longer than the limit of {MAX_NAME_BYTES} bytes")
+    path = folder / name
+    try:
+        if os.path.dirname(os.path.realpath(path)) != os.path.realpath(folder):
+            raise RequestError(f"{name!r} is a link that leaves the folder of slot files")
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise RequestError(f"{name!r} is not an ordinary file")
+        yield path
+    except OSError as error:
+        raise RequestError(f"{name!r} cannot be {verb} ({error.strerror})") from None
+
+
+def _usable_part(slot: int, scheduler: Scheduler[Generation]) -> Conversation:
+    conversation = scheduler.slots.conversations[slot]
+    return replace(conversation, tokens=conversation.tokens[: scheduler.cache.refresh(conversation).usable])
+
+
+def _copy_out(tokens: list[int], first: int, count: int, scheduler: Scheduler[Generation]) -> list[SavedPage]:
+    cache = scheduler.cache
+    pages = cache.copy_out(tokens, range(first, first + count))
+    if pages is None or cache.find(tokens, len(tokens)).usable < len(tokens):
+        raise BusyError("other requests pushed the conversation out of the cache while it was being saved")
+    return pages
+
+
+def _require_room(name: str, conversation: Conversation, windows: list[bool], scheduler: Scheduler[Generation]) -> None:
+    """For the pages that eviction would take last. The other windows are kept as far as there is room."""
+    shape = scheduler.cache.shape
+    ranks = scheduler.cache.ranks_of(conversation)
+    vital = sum(saved and ranks.get(index) == VITAL for index, saved in enumerate(windows))
+    needed = len(windows) * shape.charge(FULL) + vital * shape.charge(WINDOW)
+    if needed > shape.cache_bytes:
+        raise RequestError(
+            f"{name!r} needs {-(-needed // 2**20)} MiB of cache, but there are {shape.cache_bytes // 2**20}; "
+            "raise --cache-ram"
+        )
+
+
+def _copy_in(conversation: Conversation, first: int, pages: list[SavedPage], scheduler: Scheduler[Generation]) -> None:
+    scheduler.cache.copy_in(conversation, first, pages)
+
+
+def _adopt(slot: int, conversation: Conversation, scheduler: Scheduler[Generation]) -> int:
+    scheduler.slots.assign(slot, conversation)
+    return scheduler.cache.refresh(conversation).usable
+
+
+def _erase(slot: int, scheduler: Scheduler[Generation]) -> int:
+    tokens = scheduler.slots.conversations[slot].tokens
+    scheduler.slots.assign(slot, Conversation())
+    scheduler.cache.forget(tokens, keep=scheduler.slots.longest_start(tokens))
+    return len(tokens)
