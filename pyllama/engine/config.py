@@ -9,6 +9,7 @@ KV_TYPES = ("f16", "q8_0")
 NUMA_MODES = ("distribute", "isolate", "numactl")
 MAX_PARALLEL = 256
 MAX_BATCH = 65536
+MAX_CONTEXT = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         bounds = {
-            "context": 2**31 - 1,
+            "context": MAX_CONTEXT,
             "threads": 2**16,
             "threads_batch": 2**16,
             "batch": 2**31 - 1,
@@ -46,6 +47,8 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+        if self.cache_ram is not None and not (isinstance(self.cache_ram, int) and self.cache_ram >= -1):
+            raise ConfigError(f"cache_ram must be a whole number of MiB, or -1, not {self.cache_ram!r}")
         for kind in (self.cache_type_k, self.cache_type_v):
             if kind not in KV_TYPES:
                 raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")

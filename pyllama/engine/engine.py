@@ -50,6 +50,7 @@ class Engine:
         self.pooling = default_pooling(self.file.metadata)
         runner = Runner(self.file, self.spec, self.config, on_load)
         self.kv = runner.kv
+        self.placement = runner.placement
         self.context = runner.kv.context
         origin = Origin(
             model=fingerprint(self.file),  # now, since the file may be replaced while the model runs

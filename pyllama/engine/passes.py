@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from pyllama.engine.prefix_cache import PrefixCache
 from pyllama.engine.runner import Runner
 from pyllama.engine.sampling_stages import Logits
+from pyllama.hardware.workers import seated
 from pyllama.native.limits import GENERATING, READING
 
 
 class Passes:
-    """The calling thread becomes the first worker."""
+    """The calling thread is the first worker of each step."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._cache = PrefixCache(runner.kv, runner.decoder)
         self._tokens: list[int] = []
         self._lease = self._cache.acquire(self._cache.find([], 0))
-        runner.take_seat()
 
     @property
     def length(self) -> int:
@@ -47,7 +47,8 @@ class Passes:
             self._tokens += part
             self._cache.extend(lease, len(self._tokens))
             team = READING if len(part) > 1 else GENERATING
-            logits = self._runner.decoder.step([(part, lease.computed, wanted, lease.tables)], team)
+            with seated(self._runner.pool):
+                logits = self._runner.decoder.step([(part, lease.computed, wanted, lease.tables)], team)
             assert logits is not None
             self._cache.advance(lease, self._tokens, len(self._tokens))
             yield logits

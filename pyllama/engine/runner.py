@@ -1,57 +1,89 @@
 """Turns a model file and settings into a decoder on pinned workers."""
 
-import os
-from dataclasses import replace
+import logging
+from collections.abc import Sequence
 
-import psutil
-
+from pyllama.engine import summary
 from pyllama.engine.config import EngineConfig
-from pyllama.engine.pages import KvShape
+from pyllama.engine.placement import find_placement
+from pyllama.engine.plan import Plan, make_plan
+from pyllama.errors import ConfigError
+from pyllama.hardware.cpu import read_processor
+from pyllama.hardware.memory import format_size, whole_pages
+from pyllama.hardware.residence import Span, lock
+from pyllama.hardware.topology import Topology, read_topology
+from pyllama.hardware.workers import refusals, seated, start_pool
 from pyllama.modelfile import ModelFile
 from pyllama.models import ModelSpec
 from pyllama.models.loader import OnLoad, check_types, load_weights
-from pyllama.native.decoder import Decoder, measure
-from pyllama.native.limits import Limits
-from pyllama.native.model import Model
-from pyllama.native.runtime import PAGE_TOKENS, Isa, Pool
+from pyllama.native.decoder import Decoder
+from pyllama.native.runtime import Isa
+
+logger = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, file: ModelFile, spec: ModelSpec, config: EngineConfig, on_load: OnLoad | None = None) -> None:
-        isa = Isa()
+    def __init__(
+        self,
+        file: ModelFile,
+        spec: ModelSpec,
+        config: EngineConfig,
+        on_load: OnLoad | None = None,
+        topology: Topology | None = None,
+    ) -> None:
+        isa, topology = Isa(), topology or read_topology()
+        logger.info("build: %s", summary.build(isa))
+        logger.info("system: %s", summary.system(read_processor(), topology))
+        logger.info("model: %s", summary.model(file, spec))
         check_types(file, isa)
-        cpus = sorted(os.sched_getaffinity(0))
-        threads = min(config.threads or psutil.cpu_count(logical=False) or len(cpus), len(cpus))
-        batch_threads = min(config.threads_batch or threads, len(cpus))
-        seats = [
-            (cpu, 0, 0, (seat < threads) | (seat < batch_threads) << 1)
-            for seat, cpu in enumerate(cpus[: max(threads, batch_threads)])
-        ]
-        model = Model(spec, isa, [1])
-        limits = Limits(
-            tokens=max(config.step_tokens, config.parallel),
-            sequences=config.parallel,
-            context=config.context or spec.trained_context,
-            key_type=config.cache_type_k,
-            value_type=config.cache_type_v,
-            pages=(0, 0),
-        )
-        self.kv = KvShape(
-            page_tokens=PAGE_TOKENS,
-            page_bytes=measure(model, limits)[2],
-            window=model.window,
-            context=limits.context,
-            parallel=config.parallel,
-            step_tokens=limits.tokens,
-            cache_bytes=config.cache_ram << 20
-            if config.cache_ram is not None and config.cache_ram >= 0
-            else min(8 << 30, psutil.virtual_memory().available // 4),
-        )
-        self.pool = Pool(seats, [-1], True)
-        model.allocate(self.pool)
-        load_weights(model, on_load)
-        self.decoder = Decoder(model, replace(limits, pages=self.kv.capacity))
+        plan = make_plan(spec, config, topology, isa)
+        if plan.memory.refusal:
+            raise ConfigError(plan.memory.refusal)
+        for warning in plan.warnings:
+            logger.warning("%s", warning)
+        logger.info("threads: %s", summary.threads(plan.threads))
+        logger.info("memory: %s", summary.memory(plan))
+        logger.info("KV: %s", summary.kv(plan, spec, config.context is None))
+
+        self.kv = plan.kv
+        self.pool = start_pool(plan.threads, plan.memory.bound)
+        try:
+            self.decoder = self._load(plan, config, on_load)
+        except MemoryError:
+            raise ConfigError(
+                f"the kernel refused to reserve {format_size(plan.memory.needed)} and room for the prompt cache; "
+                "raise `ulimit -v`, set vm.overcommit_memory to 0, or lower -c and --cache-ram"
+            ) from None
+        if refused := refusals(self.pool):
+            logger.warning("%s", refused)
+        self.placement = find_placement(plan, self.pool)
+        for node in self.placement.nodes:
+            logger.info("node %d: %s", node.id, summary.node(node))
 
     def take_seat(self) -> None:
         """Pin the calling thread, which from now on makes the steps and works in them."""
         self.pool.take_seat()
+
+    def _load(self, plan: Plan, config: EngineConfig, on_load: OnLoad | None) -> Decoder:
+        plan.model.allocate(self.pool)
+        with seated(self.pool):
+            mapped = load_weights(
+                plan.model,
+                on_load,
+                check=config.check_tensors,
+                warm=config.warmup and plan.memory.experts_fit,
+                drop_cache=not plan.memory.files_fit,
+            )
+        if config.mlock:
+            _lock_weights(plan, mapped)
+        return Decoder(plan.model, plan.limits)
+
+
+def _lock_weights(plan: Plan, mapped: Sequence[Span]) -> None:
+    spans = [(block.address, whole_pages(block.size)) for block in plan.model.memory]
+    if plan.memory.experts_fit:
+        spans += mapped
+    else:
+        logger.warning("--mlock leaves out the routed experts, which do not fit in memory")
+    if failure := lock(spans):
+        logger.warning("%s", failure)

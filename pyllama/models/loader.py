@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyllama.errors import ModelError
 from pyllama.modelfile import ModelFile, TensorInfo
-from pyllama.models.spec import Vector
+from pyllama.models.spec import Matrix, Vector
 from pyllama.native.model import Model
 from pyllama.native.runtime import Isa
 
@@ -30,17 +30,27 @@ def check_types(file: ModelFile, isa: Isa) -> None:
             )
 
 
-def load_weights(model: Model, on_load: OnLoad | None, *, check: bool = False, drop_cache: bool = False) -> None:
-    """Fill an allocated model. `check` looks for NaN and Inf; `drop_cache` keeps the files out of the page cache."""
-    sizes = [matrix.experts * matrix.rows * matrix.tensor.nbytes // _rows(matrix.tensor) for matrix in model.matrices]
-    read = [index for index in range(len(sizes)) if check or index not in model.file_backed]
+def matrix_bytes(matrix: Matrix) -> int:
+    """In its file."""
+    return matrix.experts * matrix.rows * matrix.tensor.nbytes // _rows(matrix.tensor)
+
+
+def load_weights(
+    model: Model, on_load: OnLoad | None, *, check: bool = False, warm: bool = False, drop_cache: bool = False
+) -> list[tuple[int, int]]:
+    """Fill an allocated model, and return the address and size of each tensor that stays in its file.
+
+    `check` looks for NaN and Inf. `warm` reads those tensors into the page cache; `drop_cache` keeps the others out.
+    """
+    sizes = list(map(matrix_bytes, model.matrices))
+    read = [index for index in range(len(sizes)) if check or warm or index not in model.file_backed]
     done, total = 0, sum(sizes[index] for index in read)
     with ExitStack() as stack:
         paths = {matrix.tensor.path for matrix in model.matrices} | {vector.tensor.path for vector, _ in model.vectors}
         files = {path: stack.enter_context(path.open("rb")).fileno() for path in paths}
         for vector, values in model.vectors:
             values[:] = _read_vector(files[vector.tensor.path], vector)
-        _map_experts(model, files)
+        mapped = _map_experts(model, files)
         for index in read:
             if on_load:
                 on_load(done, total)
@@ -58,6 +68,7 @@ def load_weights(model: Model, on_load: OnLoad | None, *, check: bool = False, d
             done += sizes[index]
     if on_load:
         on_load(done, total)
+    return mapped
 
 
 def _rows(tensor: TensorInfo) -> int:
@@ -69,11 +80,13 @@ def _offset(model: Model, index: int) -> int:
     return matrix.tensor.offset + matrix.first_row * matrix.tensor.nbytes // _rows(matrix.tensor)
 
 
-def _map_experts(model: Model, files: dict[Path, int]) -> None:
-    paths = {model.matrices[index].tensor.path for index in model.file_backed}
+def _map_experts(model: Model, files: dict[Path, int]) -> list[tuple[int, int]]:
+    tensors = {model.matrices[index].tensor for index in model.file_backed}
+    paths = {tensor.path for tensor in tensors}
     maps = {path: mmap.mmap(files[path], 0, prot=mmap.PROT_READ) for path in paths}
     for index in model.file_backed:
         model.map(index, maps[model.matrices[index].tensor.path], _offset(model, index))
+    return [(np.frombuffer(maps[t.path], np.uint8).ctypes.data + t.offset, t.nbytes) for t in tensors]
 
 
 def _read_vector(file: int, vector: Vector) -> NDArray[np.float32]:
