@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from pyllama.server import native, openai_chat, status
+from pyllama.server import native, openai_chat, page, status
 from pyllama.server.service import Call
 from pyllama.server.wire import Response
 
@@ -25,6 +25,9 @@ def in_thread(handler: Callable[[Call], Response]) -> Handler:
 
 
 ROUTES = [
+    Route("GET", "/ /index.html", page.index, public=True, needs=("webui", "--webui")),
+    Route("GET", "/page/status", page.overview, needs=("webui", "--webui")),
+    Route("GET", "/page/*", page.asset, public=True, needs=("webui", "--webui")),
     Route("GET", "/health /v1/health", status.health, public=True),
     Route("GET", "/models /v1/models", status.models, public=True),
     Route("POST", "/tokenize", in_thread(native.tokenize)),

@@ -1,0 +1,35 @@
+"""What the status view shows. It is the page's own, so its shape may change with the page."""
+
+from pyllama.server import wire
+from pyllama.server.service import Call
+from pyllama.server.wire import Response
+
+_REQUEST_FIELDS = ("id", "max_tokens", "prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens")
+_TOTALS = ("cached_tokens", "prompt_tokens", "prompt_seconds", "generated_tokens", "first_tokens", "generated_seconds")
+
+
+async def overview(call: Call) -> Response:
+    engine = call.model.engine
+    status = engine.status()
+    running = [
+        {"slot": number} | {name: getattr(slot.request, name) for name in _REQUEST_FIELDS}
+        for number, slot in enumerate(status.slots)
+        if slot.running
+    ]
+    return wire.json_response(
+        {
+            "model": {"parameters": engine.file.parameters, "bytes": engine.file.size, "context": engine.context},
+            "placement": engine.placement,
+            "kv": {
+                "running_bytes": status.running_bytes,
+                "running_limit": engine.kv.running_bytes,
+                "cache_bytes": status.cache_bytes,
+                "cache_limit": status.cache_limit,
+            },
+            "slots": len(status.slots),
+            "running": running if call.options.slots else None,  # --no-slots keeps single requests private
+            "busy": len(running),
+            "waiting": status.waiting,
+            "totals": {name: getattr(status.totals, name) for name in _TOTALS},
+        }
+    )

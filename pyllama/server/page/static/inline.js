@@ -1,0 +1,150 @@
+// The Markdown inside a line: emphasis, code and links. HTML stays text, and an image becomes a link to it.
+
+import { element } from "./dom.js";
+
+const SAFE_SCHEMES = ["http:", "https:", "mailto:"];
+const MAX_OPEN = 32; // marks that wait for their partner; this bounds both the nesting and the search
+const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00a0" };
+
+// Every repeat that can fail is bounded, so that no text takes quadratic time.
+const TOKEN = new RegExp(
+  Object.entries({
+    formula: /\\\(.{1,500}?\\\)|\$\$.{1,500}?\$\$|(?<![\w$])\$(?![\s\d])[^$`\n]{1,200}(?<!\s)\$(?![\w$])/,
+    escape: /\\[!-/:-@[-`{-~]/,
+    ticks: /`+/,
+    mark: /\*+|_+|~+/,
+    open: /!?\[/,
+    close: /\]/,
+    lineBreak: /<br ?\/?>/,
+    address: /<(?:https?|mailto):[^\s<>]{1,2000}>|\bhttps?:\/\/(?:[^\s<>()[\]`]|\([^\s<>()]{0,200}\)){1,2000}/,
+    entity: new RegExp(`&(?:${Object.keys(ENTITIES).join("|")});`),
+  })
+    .map(([name, pattern]) => `(?<${name}>${pattern.source})`)
+    .join("|"),
+  "g",
+);
+const TARGET = /\( ?(?:<([^<>\n]{0,2000})>|((?:[^\s()]|\([^\s()]{0,200}\)){0,2000}))(?: "[^"\n]{0,200}")? ?\)/y;
+
+/** The nodes and strings that show `text`. */
+export function inline(text) {
+  const reader = new Reader(text);
+  while (reader.at < text.length) reader.next();
+  return reader.nodes;
+}
+
+class Reader {
+  at = 0;
+  nodes = [];
+  waiting = []; // opening marks, as their character and the place of their text in `nodes`
+
+  constructor(text) {
+    this.text = text;
+  }
+
+  next() {
+    TOKEN.lastIndex = this.at;
+    const match = TOKEN.exec(this.text);
+    const before = this.text.slice(this.at, match?.index);
+    if (before) this.nodes.push(before);
+    this.at += before.length;
+    if (!match) return;
+    this.at += match[0].length;
+    this[Object.keys(match.groups).find((name) => match.groups[name])](match[0]);
+  }
+
+  /** TeX is not typeset, but its backslashes, stars and underscores must survive. */
+  formula(token) {
+    this.nodes.push(element("span", { className: "formula" }, token));
+  }
+
+  escape(token) {
+    this.nodes.push(token[1]);
+  }
+
+  entity(token) {
+    this.nodes.push(ENTITIES[token.slice(1, -1)]);
+  }
+
+  lineBreak() {
+    this.nodes.push(element("br"));
+  }
+
+  ticks(token) {
+    const runs = /`+/g;
+    runs.lastIndex = this.at;
+    for (let run; (run = runs.exec(this.text));) {
+      if (run[0] !== token) continue;
+      const code = this.text.slice(this.at, run.index).replace(/^ (.+) $/s, "$1");
+      this.at = runs.lastIndex;
+      return this.nodes.push(element("code", {}, code));
+    }
+    this.nodes.push(token);
+  }
+
+  address(token) {
+    const url = token[0] === "<" ? token.slice(1, -1) : token.replace(/[.,;:!?'"*_~]{1,20}$/, "");
+    if (token[0] !== "<") this.at -= token.length - url.length;
+    this.nodes.push(link(url, [url]) ?? url);
+  }
+
+  open(token) {
+    this.wait("[", token);
+  }
+
+  close(token) {
+    const found = this.waiting.findLastIndex(({ sign }) => sign === "[");
+    TARGET.lastIndex = this.at;
+    const target = found >= 0 && TARGET.exec(this.text);
+    if (!target) {
+      if (found >= 0) this.waiting.splice(found, 1);
+      return this.nodes.push(token);
+    }
+    const [opening, ...label] = this.nodes.splice(this.waiting.splice(found)[0].place);
+    if (opening === "![") label.unshift(label.length ? "Image: " : "Image");
+    const url = target[1] ?? target[2];
+    this.at = TARGET.lastIndex;
+    this.nodes.push(link(url, label) ?? element("span", {}, label, ` (${url})`));
+  }
+
+  mark(token) {
+    const sign = token[0];
+    if (sign === "~" ? token.length !== 2 : token.length > 3) return this.nodes.push(token);
+    const before = this.text[this.at - token.length - 1] ?? " ";
+    const after = this.text[this.at] ?? " ";
+    const closes = touches(sign, before, after);
+    let left = token.length;
+    while (closes && left) {
+      const found = this.waiting.findLastIndex((mark) => mark.sign === sign);
+      if (found < 0) break;
+      const { place } = this.waiting[found];
+      const used = Math.min(2, left, this.nodes[place].length);
+      const tag = sign === "~" ? "del" : used === 2 ? "strong" : "em";
+      this.nodes.push(element(tag, {}, this.nodes.splice(place + 1)));
+      this.nodes[place] = this.nodes[place].slice(used);
+      this.waiting.length = found + (this.nodes[place] ? 1 : 0);
+      left -= used;
+    }
+    if (left && touches(sign, after, before)) this.wait(sign, sign.repeat(left));
+    else this.nodes.push(sign.repeat(left));
+  }
+
+  wait(sign, token) {
+    if (this.waiting.push({ sign, place: this.nodes.length }) > MAX_OPEN) this.waiting.shift();
+    this.nodes.push(token);
+  }
+}
+
+/** Whether a mark can enclose text on the side where `inner` is. The underscores of snake_case cannot. */
+function touches(sign, inner, outer) {
+  if (/\s/.test(inner)) return false;
+  return sign === "_" ? !/[\p{L}\p{N}]/u.test(outer) : !(/[!-/:-@[-`{-~]/.test(inner) && /[a-z\d]/i.test(outer));
+}
+
+/** Null unless the address is absolute and of a harmless scheme. */
+function link(address, label) {
+  const url = URL.canParse(address) && new URL(address);
+  if (!url || !SAFE_SCHEMES.includes(url.protocol)) return null;
+  const node = element("a", { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" }, label);
+  for (const inner of node.querySelectorAll("a")) inner.replaceWith(inner.textContent);
+  return node;
+}
