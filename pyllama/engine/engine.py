@@ -12,20 +12,17 @@ from typing import TypeVar
 from pyllama.engine.config import EngineConfig
 from pyllama.engine.embedding import Embedding, Pooling, Vectors, default_pooling
 from pyllama.engine.generation import Generation
+from pyllama.engine.headers import Headers
 from pyllama.engine.loop import Action, Loop
 from pyllama.engine.request import Request, Sink
 from pyllama.engine.runner import Runner
-from pyllama.engine.sampling import default_sampling
 from pyllama.engine.slot_file import Origin
 from pyllama.engine.slot_store import SlotStore
 from pyllama.engine.status import Status
 from pyllama.errors import BusyError, EngineError
-from pyllama.modelfile import open_model
 from pyllama.modelfile.fingerprint import fingerprint
-from pyllama.models import describe
 from pyllama.models.loader import OnLoad
 from pyllama.native.limits import FULL, WINDOW
-from pyllama.text import ChatTemplate, Tokenizer
 
 MAX_WAITING = 1024  # requests, beyond the running ones
 
@@ -39,14 +36,15 @@ class Ticket:
 
 class Engine:
     def __init__(
-        self, path: str | os.PathLike[str], config: EngineConfig | None = None, on_load: OnLoad | None = None
+        self, model: str | os.PathLike[str] | Headers, config: EngineConfig | None = None, on_load: OnLoad | None = None
     ) -> None:
         self.config = config or EngineConfig()
-        self.file = open_model(path)
-        self.spec = describe(self.file)
-        self.tokenizer = Tokenizer(self.file.metadata)
-        self.template = ChatTemplate(self.file.metadata, self.tokenizer)
-        self.default_sampling = default_sampling(self.file.metadata)
+        headers = model if isinstance(model, Headers) else Headers(model)
+        self.file = headers.file
+        self.spec = headers.spec
+        self.tokenizer = headers.tokenizer
+        self.template = headers.template
+        self.default_sampling = headers.default_sampling
         self.pooling = default_pooling(self.file.metadata)
         runner = Runner(self.file, self.spec, self.config, on_load)
         self.kv = runner.kv
