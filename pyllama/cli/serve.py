@@ -13,7 +13,7 @@ from typing import Any
 from pyllama.cli.progress import load_progress
 from pyllama.cli.serve_flags import COMMAND, engine_config, sampling_changes
 from pyllama.engine.engine import Engine
-from pyllama.engine.sampling import Sampler
+from pyllama.engine.sampler import Sampler
 from pyllama.modelfile import resolve_model
 from pyllama.server import Model, Service, listen
 from pyllama.text import TextStream
@@ -54,7 +54,7 @@ def _model(engine: Engine, values: Mapping[str, Any]) -> Model:
     name = (values["alias"] or "").split(",")[0].strip() or values["hf_repo"] or engine.file.path.name
     sampling = replace(engine.default_sampling, **sampling_changes(values))
     # Settings that would fail every request fail the start instead.
-    Sampler(sampling, engine.tokenizer.size, engine.tokenizer.end_ids)
+    Sampler(sampling, engine.tokenizer)
     TextStream(engine.tokenizer, values["stop"])
     return Model(
         engine=engine,

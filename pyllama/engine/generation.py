@@ -10,10 +10,12 @@ from typing import Literal
 
 import numpy as np
 
+from pyllama.engine.guidance import Guide
+from pyllama.engine.line_limits import LineLimits
 from pyllama.engine.pages import KvShape
 from pyllama.engine.prefix_tree import Match
 from pyllama.engine.request import Done, Event, Failed, Progress, Request, Sink, Timings, Token
-from pyllama.engine.sampling import Sampler, top_logprobs
+from pyllama.engine.sampler import Sampler, check_logits
 from pyllama.engine.sampling_stages import Logits
 from pyllama.engine.scheduler import Sequence
 from pyllama.engine.speculation import Drafter
@@ -25,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 MAX_TOP_LOGPROBS = 1024
 
-_CHOICE_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seed 1 are not those of seed 2, shifted by one
 _ids = itertools.count()
 
 Reason = Literal["eos", "stop", "length", "context", "cancelled"]
@@ -51,10 +52,9 @@ class Generation(Sequence):
         self._id = next(_ids)
         self._context = shape.context
         self._end_ids = tokenizer.end_ids
-        self._sampler = Sampler(request.sampling, tokenizer.size, tokenizer.end_ids)
-        self._sampler.seed += request.choice * _CHOICE_STRIDE
+        self._guide = Guide(request, tokenizer, Sampler(request.sampling, tokenizer, tokens, request.choice))
         self._text = TextStream(tokenizer, request.stop, request.special)
-        self._has_new_line = False
+        self._lines = LineLimits(request.n_indent, request.t_max_predict_ms)
         self._submitted = time.monotonic()
         self._started: float | None = None
         self._first_token: float | None = None
@@ -84,21 +84,24 @@ class Generation(Sequence):
         if self.request.max_tokens == 0:
             return self.finish("length")
         try:
-            token = self._sampler.sample(logits, self.tokens)
+            check_logits(logits)
+            choice = self._guide.choose(logits, self.tokens)
         except PyllamaError as error:
             self.end = Failed(error)
             return None
+        token = choice.token
         self.tokens.append(token)
         self._first_token = self._first_token or time.monotonic()
         text = "" if token in self._end_ids else self._text.push(token)
-        self._has_new_line |= "\n" in text
+        text = self._lines.cut(text, time.monotonic() - self._first_token)
         count = self.request.top_logprobs
-        self.emit(Token(token, text) if count is None else Token(token, text, *top_logprobs(logits, token, count)))
+        shown = choice if self.request.post_sampling_probs else choice.raw(logits)
+        self.emit(Token(token, text) if count is None else Token(token, text, *shown.logprobs(count)))
         if token in self._end_ids:
             self.finish("eos")
         elif self._text.stop_string is not None:
             self.finish("stop")
-        elif self.generated == self.request.max_tokens:
+        elif self.generated == self.request.max_tokens or self._lines.reached:
             self.finish("length")
         elif len(self.tokens) >= self._context:
             self.finish("context")
@@ -115,7 +118,7 @@ class Generation(Sequence):
             generated_seconds=now - first_token,
             queue_seconds=started - self._submitted,
         )
-        self.end = Done(reason, self._text.flush(), self._text.stop_string, timings, self.slot)
+        self.end = Done(reason, self._lines.cut(self._text.flush(), 0), self._text.stop_string, timings, self.slot)
 
     def status(self) -> RequestStatus:
         return RequestStatus(
@@ -126,7 +129,7 @@ class Generation(Sequence):
             cached_tokens=self.cached,
             computed_tokens=self.computed,
             generated_tokens=self.generated,
-            has_new_line=self._has_new_line,
+            has_new_line=self._lines.has_new_line,
         )
 
     def emit(self, event: Event) -> None:

@@ -1,12 +1,10 @@
-"""Sampling settings, and the choice of the next token."""
+"""Sampling settings: their limits, and those that a model file recommends."""
 
-import hashlib
 import logging
 import math
 import re
-import secrets
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from reprlib import repr as brief
@@ -14,13 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from pyllama.engine.sampling_stages import Candidates, Logits, Stage, min_p, ranked, temperature, top_k, top_p
-from pyllama.errors import EngineError, RequestError
+from pyllama.errors import RequestError
 
 logger = logging.getLogger(__name__)
 
-_RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama-server's clients ask for a random seed with the last two
-_MAX_BIAS = 1e30  # beyond any logit, yet the sum stays finite in float32
 _FILE_KEYS = {
     "samplers": "sequence",
     "temperature": "temp",
@@ -174,74 +169,3 @@ def default_sampling(metadata: Mapping[str, Any]) -> Sampling:
             except RequestError as error:
                 logger.warning("ignoring the model's general.sampling.%s: %s", key, error)
     return sampling
-
-
-class Sampler:
-    """Chooses tokens for one request.
-
-    Nothing here advances from one token to the next: the draw is keyed on (seed, position). So a request that is
-    rewound, resumed or checked against drafts gets the same tokens as one that runs straight through.
-    """
-
-    def __init__(self, sampling: Sampling, vocabulary_size: int, end_ids: Collection[int]) -> None:
-        self.seed = secrets.randbits(31) if sampling.seed in _RANDOM_SEEDS else int(sampling.seed or 0)
-        self._chain = _chain(sampling)
-        self._ids = np.arange(vocabulary_size)
-
-        bias = {
-            token: -math.inf if value < -_MAX_BIAS else min(float(value), _MAX_BIAS)
-            for token, value in sampling.logit_bias.items()
-        }
-        if bias and max(bias) >= vocabulary_size:
-            raise RequestError(f"logit_bias names token {max(bias)}, but token ids end at {vocabulary_size - 1}")
-        if sampling.ignore_eos:
-            bias.update(dict.fromkeys(end_ids, -math.inf))
-        self._biased = np.array(list(bias), dtype=np.intp)
-        self._bias = np.array(list(bias.values()), dtype=np.float32)
-        if np.isneginf(self._bias).sum() == vocabulary_size:
-            raise RequestError("logit_bias bans every token; leave at least one")
-
-    def sample(self, logits: Logits, history: Sequence[int]) -> int:
-        """The token that follows `history` (the prompt and the reply so far). `logits` is left as it is."""
-        _peak(logits)
-        if self._biased.size:
-            logits = logits.copy()
-            logits[self._biased] += self._bias
-        candidates = Candidates(self._ids, logits)
-        for stage in self._chain:
-            candidates = stage(candidates, history)
-        return candidates.draw(_uniform(self.seed, len(history)))
-
-
-def _chain(sampling: Sampling) -> list[Stage]:
-    """The stages in llama-server's order, without those that the settings leave neutral."""
-    if sampling.temperature <= 0:
-        return [top_k(1)]  # no cut can remove the best token
-    stages = [
-        top_k(sampling.top_k) if sampling.top_k > 0 else None,
-        top_p(sampling.top_p) if sampling.top_p < 1 else None,
-        min_p(sampling.min_p) if sampling.min_p > 0 else None,
-        temperature(sampling.temperature) if sampling.temperature != 1 else None,
-    ]
-    return [stage for stage in stages if stage]
-
-
-def _uniform(seed: int, position: int) -> float:
-    """A number in [0, 1). A hash costs a microsecond; seeding a generator for each token would cost twenty."""
-    digest = hashlib.blake2b(b"%d,%d" % (seed, position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) / 2**53
-
-
-def _peak(logits: Logits) -> float:
-    peak = float(logits.max())  # NaN if any logit is
-    if not math.isfinite(peak):
-        raise EngineError("the model computed logits that are not finite; its file may be damaged")
-    return peak
-
-
-def top_logprobs(logits: Logits, token: int, count: int) -> tuple[float, list[tuple[int, float]]]:
-    """The log-probability of `token`, and the `count` likeliest tokens with theirs, before any bias or cut."""
-    peak = _peak(logits)
-    log_total = peak + math.log(np.exp(logits - np.float32(peak)).sum(dtype=np.float64))
-    best = ranked(logits, count).tolist() if count > 0 else []
-    return float(logits[token]) - log_total, [(other, float(logits[other]) - log_total) for other in best]

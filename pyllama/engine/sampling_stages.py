@@ -1,4 +1,7 @@
-"""The stages of the sampling chain. Each sees only the survivors of the one before, and changes nothing in place."""
+"""The stages of the sampling chain that need no history.
+
+Each sees only the survivors of the one before, and changes nothing in place. A logit of -inf is a banned token.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.errors import EngineError
+from pyllama.errors import RequestError
 
 Logits = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
+HUGE = 1e30  # beyond any logit, yet sums of a few stay finite in float32
+
 _COLUMNS = 1024  # of the grid in `_contenders`: a row stays in the first-level cache
+_FEW = 2048  # candidates: up to here the number of NumPy calls counts, and beyond it the passes over memory
 
 
 class Candidates(NamedTuple):
@@ -23,49 +29,155 @@ class Candidates(NamedTuple):
         """The candidates at these ascending indices."""
         return Candidates(self.ids[indices], self.logits[indices])
 
-    def gaps(self) -> NDArray[np.float64]:
-        """Each logit less the highest."""
-        return _less(self.logits, self.logits[self.logits.argmax()])  # on a few dozen values, quicker than max()
+    def best(self, count: int) -> "Candidates":
+        if count >= len(self.ids):
+            return self
+        if count <= _COLUMNS // 2:
+            return self.keep(np.sort(ranked(self.logits, count)))
+        floor = np.partition(self.logits, -count)[-count]  # so many are too slow to rank
+        kept = self.logits > floor
+        kept[(self.logits == floor).nonzero()[0][: count - np.count_nonzero(kept)]] = True
+        return self.keep(kept.nonzero()[0])
+
+    def at_least(self, floor: float) -> "Candidates":
+        return self.keep((self.logits >= floor).nonzero()[0])
+
+    def unbanned(self) -> "Candidates":
+        self.peak()
+        return self if self.logits.min() > -math.inf else self.keep((self.logits > -math.inf).nonzero()[0])
+
+    def peak(self) -> float:
+        peak = float(self.logits[self.logits.argmax()])  # on a few dozen values, quicker than max()
+        if peak == -math.inf:
+            raise RequestError("logit_bias or ignore_eos has banned every token that could come next")
+        return peak
+
+    def weights(self) -> Logits:
+        """The probabilities, scaled so that the highest is 1."""
+        gaps = self.logits - self.peak()
+        return np.exp(gaps, out=gaps)
+
+    def logprobs(self) -> Logits:
+        return (self.logits - self.peak()) - math.log(self.weights().sum())
 
     def draw(self, uniform: float) -> int:
-        """The token on which a number in [0, 1) falls, along the running sum of the probabilities."""
-        running = _cumulative(self.gaps())
-        return int(self.ids[running.searchsorted(uniform * running[-1], side="right")])
+        """The index on which a number in [0, 1) falls, along the running sum of the probabilities."""
+        weights, first = self.weights(), 0
+        if len(weights) > _FEW:  # a running sum cannot be vectorized, so find the block first
+            block, uniform = _fall(np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS)), uniform)
+            first = block * _COLUMNS
+            weights = weights[first : first + _COLUMNS]
+        return first + _fall(weights, uniform)[0]
 
 
-Stage = Callable[[Candidates, Sequence[int]], Candidates]  # (survivors, history) -> survivors
+class Step(NamedTuple):
+    history: Sequence[int]  # the prompt and the reply so far; it only grows
+    offered: Logits  # what the chain began with, by token id
 
 
-def top_k(count: int) -> Stage:
-    return lambda candidates, _: candidates.keep(np.sort(ranked(candidates.logits, count)))
+Stage = Callable[[Candidates, Step], Candidates]
 
 
-def top_p(share: float) -> Stage:
-    """Keeps the likeliest tokens, up to and including the one at which their probabilities reach `share`."""
-
-    def stage(candidates: Candidates, _: Sequence[int]) -> Candidates:
-        # Sorting values is many times quicker than ranking indices, which counts when top-k is off.
-        logits = candidates.logits
-        falling = np.sort(logits)[::-1]
-        running = _cumulative(_less(falling, falling[0]))
-        last = running.searchsorted(share * running[-1])
-        kept = (logits >= falling[last]).nonzero()[0]
-        if surplus := len(kept) - 1 - int(last):  # tokens that tie with the last one
-            kept = np.delete(kept, (logits[kept] == falling[last]).nonzero()[0][-surplus:])
-        return candidates.keep(kept)
+def top_n_sigma(count: float) -> Stage:
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        deviation = float(candidates.unbanned().logits.std(dtype=np.float64))
+        return candidates.at_least(candidates.peak() - count * deviation)
 
     return stage
 
 
-def min_p(ratio: float) -> Stage:
+def top_k(count: int) -> Stage:
+    return lambda candidates, _: candidates.best(count)
+
+
+def typical(share: float, min_keep: int) -> Stage:
+    """Keeps the tokens whose surprise is nearest the entropy, until their probabilities pass `share`."""
+
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        candidates = candidates.unbanned()
+        logprobs = candidates.logprobs()
+        probabilities = np.exp(logprobs)
+        nearness = -np.abs(logprobs - (probabilities * logprobs).sum())
+        count = max(min_keep, _COLUMNS // 4)
+        while True:
+            order = ranked(nearness, count)
+            last = int(probabilities[order].cumsum(dtype=np.float64).searchsorted(share, side="right"))
+            if last < len(order) or count >= len(nearness):
+                return candidates.keep(np.sort(order[: max(last + 1, min_keep)]))
+            count *= 8
+
+    return stage
+
+
+def top_p(share: float, min_keep: int) -> Stage:
+    """Keeps the likeliest tokens, up to and including the one at which their probabilities reach `share`."""
+
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        head, weights = candidates, candidates.weights()
+        wanted = share * float(weights.sum())
+        if len(weights) > _FEW:  # only the head needs sorting
+            for floor in (1e-3, 1e-5, 1e-7):
+                indices = (weights >= floor).nonzero()[0]
+                if weights[indices].sum() >= wanted:
+                    head, weights = candidates.keep(indices), weights[indices]
+                    break
+        running = np.add.accumulate(np.sort(weights)[::-1], dtype=np.float64)
+        count = int(running.searchsorted(wanted)) + 1
+        return head.best(count) if count >= min_keep else candidates.best(min_keep)
+
+    return stage
+
+
+def min_p(ratio: float, min_keep: int) -> Stage:
     """Keeps the tokens that are at least `ratio` times as likely as the best."""
-    floor = math.log(ratio)
-    return lambda candidates, _: candidates.keep((candidates.gaps() >= floor).nonzero()[0])
+    gap = math.log(ratio)
+
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        kept = candidates.at_least(candidates.peak() + gap)
+        return kept if len(kept.ids) >= min_keep else candidates.best(min_keep)
+
+    return stage
+
+
+def xtc(threshold: float, min_keep: int, strikes: Callable[[int], bool]) -> Stage:
+    """At the positions where it `strikes`, drops all tokens as likely as `threshold` but the least likely of them."""
+
+    def stage(candidates: Candidates, step: Step) -> Candidates:
+        if not strikes(len(step.history)):
+            return candidates
+        candidates = candidates.unbanned()
+        weights = candidates.weights()
+        count = int(np.count_nonzero(weights >= threshold * weights.sum())) - 1
+        if count < 1 or len(weights) - count < min_keep:
+            return candidates
+        return candidates.keep(np.delete(np.arange(len(weights)), ranked(candidates.logits, count)))
+
+    return stage
 
 
 def temperature(value: float) -> Stage:
-    divisor = max(float(value), 1e-200)  # any smaller could overflow, and would choose the same token
-    return lambda candidates, _: Candidates(candidates.ids, candidates.gaps() / divisor)
+    return lambda candidates, _: _heated(candidates, value)
+
+
+def dynamic_temperature(middle: float, spread: float, exponent: float) -> Stage:
+    """The more evenly the survivors are spread, the nearer the temperature comes to `middle + spread`."""
+    low, high = min(max(0.0, middle - spread), HUGE), max(-HUGE, min(middle + spread, HUGE))
+
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        candidates = candidates.unbanned()
+        if len(candidates.ids) == 1:
+            return candidates
+        logprobs = candidates.logprobs()
+        evenness = -float((np.exp(logprobs) * logprobs).sum()) / math.log(len(logprobs))
+        return _heated(candidates, low + (high - low) * min(abs(evenness), 1.0) ** exponent)
+
+    return stage
+
+
+def _heated(candidates: Candidates, value: float) -> Candidates:
+    if max(abs(candidates.peak()), 1.0) >= value * 100 * HUGE:  # zero, or so near it that the logits would overflow
+        return candidates.best(1)
+    return Candidates(candidates.ids, candidates.logits / min(value, HUGE))
 
 
 def ranked(logits: Logits, count: int) -> Indices:
@@ -96,14 +208,10 @@ def _contenders(logits: Logits, count: int) -> Indices:
     return np.concatenate((rows * _COLUMNS + columns[places], whole + (logits[whole:] >= floor).nonzero()[0]))
 
 
-def _less(logits: Logits, peak: float) -> NDArray[np.float64]:
-    if peak == -math.inf:
-        raise EngineError("every token that the model could choose is banned")
-    gaps = logits.astype(np.float64)
-    gaps -= float(peak)
-    return gaps
-
-
-def _cumulative(gaps: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Overwrites `gaps` with the running sum of the probabilities, scaled so that the highest probability is 1."""
-    return np.add.accumulate(np.exp(gaps, out=gaps), out=gaps)
+def _fall(weights: Logits, uniform: float) -> tuple[int, float]:
+    """The index on which a number in [0, 1) falls, and where in it, as another such number."""
+    running = np.add.accumulate(weights, dtype=np.float64)
+    target = uniform * float(running[-1])
+    index = int(running.searchsorted(target, side="right"))
+    before = float(running[index - 1]) if index else 0.0
+    return index, min((target - before) / float(weights[index]), 1 - 2**-53)

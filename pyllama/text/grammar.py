@@ -21,7 +21,7 @@ MAX_THINKING_CHARACTERS = 4096  # of a tag or the budget message
 LIMITS = LLParserLimits(step_max_items=5_000_000, verbose_errors=False)
 
 # Enough for any indented layout. Without a bound, a model that is refused its next word can write blanks for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,40}"}
+_JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,40}", "json_allow_general_unicode_escapes": True}
 
 
 @dataclass(frozen=True)
@@ -60,17 +60,26 @@ class Grammar:
     def json_object(cls) -> Self:
         return cls.json_schema({"type": "object"}, "response_format")
 
+    def or_else(self, other: "Grammar") -> "Grammar":
+        """The replies that fit either grammar."""
+        shifted = other._with_numbers([-len(self.tokens) - place for place in range(1, len(other.tokens) + 1)])
+        source = f"start: first | second\nfirst: %lark {{\n{self.source}\n}}\nsecond: %lark {{\n{shifted}\n}}"
+        return Grammar(source, f"{self.field} or {other.field}", self.tokens + other.tokens)._checked()
+
     def definition(self, ids: Sequence[int]) -> str:
         """For llguidance, given the ids of `tokens`."""
-        source = self.source
-        if self.tokens:
-            source = re.sub(r"(?<=<\[)(\^?)-(\d+)", lambda match: f"{match[1]}{ids[int(match[2]) - 1]}", source)
-        return LLMatcher.grammar_from_lark(source)
+        return LLMatcher.grammar_from_lark(self._with_numbers(ids))
 
     def refusal(self, reason: str) -> RequestError:
         """From one of llguidance's messages, which go on to quote the grammar."""
         first_line = re.sub(r"^at \d+\(\d+\): ", "", reason.strip()).partition("\n")[0]
         return RequestError(f"{self.field} cannot be enforced: {first_line[:300]}")
+
+    def _with_numbers(self, numbers: Sequence[int]) -> str:
+        source = self.source
+        for place, number in reversed(list(enumerate(numbers, 1))):
+            source = source.replace(f"<[-{place}]>", f"<[{number}]>").replace(f"<[^-{place}]>", f"<[^{number}]>")
+        return source
 
     def _checked(self) -> Self:
         definition = self.definition([0] * len(self.tokens))
