@@ -1,122 +1,129 @@
-"""A conversation as a prompt, by the model's own chat template."""
+"""One turn of a chat: its prompt, what its reply must obey, and how that reply is read."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from datetime import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pyllama.errors import RequestError
-from pyllama.text.jinja import Program, RefusalError
-from pyllama.text.masking import Mask, MaskRules
+from pyllama.text import tool_grammar
+from pyllama.text.dialect import Dialect
+from pyllama.text.grammar import Grammar, Thinking
 from pyllama.text.messages import Message, normalize
+from pyllama.text.parser import ReplyRules
+from pyllama.text.template import ChatPrompt, Template, can_continue
 from pyllama.text.tokenizer import Tokenizer
+from pyllama.text.tools import Tool, choose_tools, read_tools
+from pyllama.text.turn import ChatOptions, ChatTurn
 
-logger = logging.getLogger(__name__)
-
-_KEY = "tokenizer.chat_template"
-_CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
+_USUAL_TAGS = ("<think>", "</think>")
 
 
-@dataclass(frozen=True)
-class ChatPrompt:
-    text: str  # without a BOS that the tokenizer adds by itself
-    tokens: list[int]
-
-
-class ChatTemplate:
-    """`source` replaces the file's template. A broken template is logged here, and is an error only in `render`."""
+class ChatTemplate(Template):
+    """Any number of threads may share one."""
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer, source: str | None = None) -> None:
-        tool_source = None
-        if source is None:
-            tool_source = _stored(metadata, f"{_KEY}.tool_use")
-            source = _stored(metadata, _KEY) or tool_source
-        if source is None:
-            logger.warning("the model has no chat template, so ChatML is used; it may not suit the model")
-            source = _CHATML
-        self.source = source.removeprefix("\ufeff")
-        self._tokenizer = tokenizer
-        self._program = _compile(self.source)
-        self._tool_program = _compile(tool_source) if tool_source else self._program
-        self._rules = MaskRules(tokenizer.markers, tokenizer.reply_tags, self.source + (tool_source or ""))
-        self._bos, self._eos = (
-            "" if token is None else tokenizer.decode([token], special=True) for token in (tokenizer.bos, tokenizer.eos)
+        super().__init__(metadata, tokenizer, source)
+        self._dialect = dialect = Dialect(self, tokenizer.markers)
+        self.call_syntax = dialect.syntax.name if dialect.native else "fallback"
+        # What a client may send, under llama-server's names. What the template lacks is made up for.
+        self.capabilities = {
+            "supports_tools": True,
+            "supports_tool_calls": True,
+            "supports_parallel_tool_calls": dialect.parallel,
+            "supports_system_role": dialect.system_role,
+            "supports_preserve_reasoning": dialect.keeps_reasoning,
+            "supports_string_content": True,
+            "supports_typed_content": False,
+            "supports_object_arguments": True,
+        }
+
+    def prepare(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions | None = None) -> ChatTurn:
+        options, dialect = options or ChatOptions(), self._dialect
+        turns, tools = normalize(messages), read_tools(options.tools)
+        callable_tools, forced = choose_tools(tools, options.tool_choice)
+        grammar = self._grammar(options, callable_tools, forced, banned=bool(tools) and not callable_tools)
+        continued = options.add_generation_prompt and options.prefill and can_continue(turns[-1])
+        begun = turns[-1]["content"] if continued else ""
+
+        known_tags = options.reasoning_tags or dialect.tags
+        start, end = tags = self._readable(known_tags or _USUAL_TAGS)
+        prompt, opening = self._prompt(turns, tools, options, continued, tags)
+        in_begun = begun.lstrip().startswith(start) and end not in begun
+        inside = opening is not None or in_begun
+        may_think = inside or not (begun or prompt.text.rstrip().endswith(end))
+
+        thinking = None
+        # Many models think although their template says nothing of it, but a grammar should not have to wait for that.
+        if inside or (may_think and (known_tags or not (options.grammar or forced))):
+            thinking = Thinking(
+                start=start,
+                end=end,
+                inside=inside,
+                budget=-1 if options.reasoning_budget is None else options.reasoning_budget,
+                budget_message=options.reasoning_budget_message,
+                interrupts=dialect.syntax.openers[:1] if callable_tools else (),
+            )
+        rules = ReplyRules(
+            tags=tags if thinking else None,
+            inside=inside,
+            inline=options.reasoning_format == "none" or in_begun,
+            opening=opening or "",
+            syntax=dialect.syntax,
+            tools=callable_tools,
+            parallel=options.parallel_tool_calls,
+            calls_in_text=options.grammar is None,
+            keep_gap=dialect.keep_gap,
+        )
+        if not options.parse:
+            rules = ReplyRules()
+        streamed = replace(rules, inline=True) if options.reasoning_format == "deepseek-legacy" else rules
+        return ChatTurn(
+            prompt=prompt, grammar=grammar, thinking=thinking, begun=begun, stream_rules=streamed, whole_rules=rules
         )
 
-    def render(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        variables: Mapping[str, Any] | None = None,
-    ) -> ChatPrompt:
-        """The prompt for OpenAI-shaped messages. Only the template makes turns: a control token in a message is text.
+    def _prompt(
+        self, turns: list[Message], tools: dict[str, Tool], options: ChatOptions, continued: bool, tags: tuple[str, str]
+    ) -> tuple[ChatPrompt, str | None]:
+        """The prompt and, if it leaves the reasoning open, the tag that did so and the white space after it."""
+        dialect, switch = self._dialect, options.enable_thinking
+        if continued and not turns[-1]["content"] and len(turns) > 1:  # there is nothing to continue
+            turns, continued = turns[:-1], False
+        # Granite and DeepSeek call the switch `thinking`, and leave it off by themselves.
+        variables = {**({} if switch is None else {"thinking": switch}), **(options.variables or {})}
+        opening = None
 
-        With `add_generation_prompt`, a final assistant message that calls no tool is left open, to be continued.
-        """
-        turns = normalize(messages)
-        if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
-            raise RequestError("tools must be a list of objects")
-        if variables is not None and not isinstance(variables, Mapping):
-            raise RequestError("the template variables (chat_template_kwargs) must be an object")
+        def ending(text: str) -> str:
+            nonlocal opening
+            if not continued and text.rstrip().endswith(tags[0]):
+                opening = text[text.rindex(tags[0]) :]
+                if switch is False:  # the template has no switch, so it gets an empty reasoning
+                    opening = None
+                    return tags[1].join(dialect.gaps)
+            return ""
 
-        mask = Mask(self._rules, [turns, tools, variables])
-        turns = [mask.hide(turn, reply=turn["role"] == "assistant") for turn in turns]
-        context = {
-            "enable_thinking": True,
-            "date_string": datetime.now().strftime("%d %b %Y"),  # else Llama 3's templates say that it is July 2024
-            **mask.hide(variables or {}),
-            **({"tools": mask.hide(tools)} if tools else {}),
-            "bos_token": self._bos,
-            "eos_token": self._eos,
-        }
-        program = self._tool_program if tools else self._program
+        prompt = self.render(
+            dialect.adapt(turns, tools),
+            tools=[tool.for_template() for tool in tools.values()] if dialect.native else None,
+            add_generation_prompt=options.add_generation_prompt,
+            prefill=continued,
+            variables={**variables, "enable_thinking": switch is not False},
+            ending=ending,
+        )
+        return prompt, opening
 
-        def run(turns: list[Message], prompt: bool) -> str:
-            try:
-                return program.run({**context, "messages": turns, "add_generation_prompt": prompt}, mask)
-            except RefusalError:
-                if [turn["role"] for turn in turns[:2]] != ["system", "user"]:
-                    raise
-            # Older templates know no system role. Their models take its text at the start of the first user turn.
-            system, user, *rest = turns
-            return run([{**user, "content": f"{system['content']}\n{user['content']}"}, *rest], prompt)
+    def _grammar(self, options: ChatOptions, tools: dict[str, Tool], forced: bool, banned: bool) -> Grammar | None:
+        syntax, parallel = self._dialect.syntax, options.parallel_tool_calls and self._dialect.parallel
+        if forced:
+            return tool_grammar.forced_calls(syntax, tools.values(), parallel)
+        if options.grammar and tools:
+            return tool_grammar.calls_or_answer(syntax, tools.values(), parallel, options.grammar)
+        if any(tool.strict for tool in tools.values()):
+            return tool_grammar.calls_after_text(syntax, tools.values(), parallel)
+        return options.grammar or (tool_grammar.no_calls(syntax) if banned else None)
 
-        if add_generation_prompt and turns[-1]["role"] == "assistant" and "tool_calls" not in turns[-1]:
-            masked = _left_open(turns, run, mask.spare)
-        else:
-            masked = run(turns, add_generation_prompt)
-
-        if self._tokenizer.add_bos:
-            masked = masked.removeprefix(self._bos)
-        if self._tokenizer.add_eos:
-            masked = masked.removesuffix(self._eos)
-        text = mask.reveal(masked)
-        return ChatPrompt(text, self._tokenizer.encode_masked(text, masked))
-
-
-def _left_open(turns: list[Message], run: Callable[[list[Message], bool], str], cursor: str) -> str:
-    """The conversation up to the last character of its final message, which the template puts in its proper place."""
-    *earlier, last = turns
-    if last["content"]:
-        text, found, _ = run([*earlier, {**last, "content": last["content"] + cursor}], False).partition(cursor)
-        if found:
-            return text
-    return run(earlier, True) + str(last["content"])
-
-
-def _stored(metadata: Mapping[str, Any], key: str) -> str | None:
-    source = metadata.get(key)
-    return source if isinstance(source, str) and source.strip() else None
-
-
-def _compile(source: str) -> Program:
-    program = Program(source)
-    if program.fault is not None:
-        logger.warning("the chat template is broken (%s), so only plain prompts will work", program.fault)
-    return program
+    def _readable(self, tags: tuple[str, str]) -> tuple[str, str]:
+        start, end = (tag.strip() for tag in tags)
+        for tag in (start, end):
+            if self._tokenizer.decode(self._tokenizer.encode(tag)).strip() != tag and tag in self._tokenizer.markers:
+                raise RequestError(f"the reasoning tag {tag} is a control token that marks turns; choose another")
+        return start, end

@@ -12,7 +12,9 @@ from pyllama.text.spm import Spm
 from pyllama.text.vocabulary import TokenType, Vocabulary
 
 # What a model writes around its reasoning and its calls. A tool's result is a turn, so its tags are not among them.
-_REPLY_TAG = re.compile(r"think|tool.?(call|sep)|python_tag|\b(function|parameter|args|arg_key|arg_value)\b", re.I)
+_REPLY_TAG = re.compile(
+    r"think|thought|reason|tool.?(call|sep)|python_tag|\b(function|parameter|args|arg_key|arg_value)\b", re.I
+)
 _TURN_MARKER = re.compile(r"<[|｜].+[|｜]>")  # older conversions file these as user-defined
 
 

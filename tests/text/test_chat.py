@@ -59,7 +59,7 @@ def test_which_template_is_used():
     template, tools = ChatTemplate(metadata, bpe()), [{"type": "function"}]
     assert template.source == template.render([user("")], tools=[]).text == "plain"
     assert template.render([user("")], tools=tools).text == "function"
-    assert ChatTemplate(metadata, bpe(), "mine").render([user("")], tools=tools).text == "mine"
+    assert ChatTemplate(metadata, bpe(), "my own").render([user("")], tools=tools).text == "my own"
 
 
 def test_a_template_saved_on_windows_renders_the_same():
