@@ -17,8 +17,9 @@ def check_key(options: Options, headers: Mapping[str, str]) -> None:
     if not options.api_keys:
         return
     offered = [re.sub(r"(?i)^bearer ", "", headers.get("authorization", "")), headers.get("x-api-key", "")]
+    keys = [_digest(key) for key in options.api_keys if key.strip()]
     # Digests have one length, and every pair is compared, so the time taken tells nothing about any key.
-    matches = [hmac.compare_digest(_digest(given), _digest(key)) for given in offered for key in options.api_keys if key]
+    matches = [hmac.compare_digest(_digest(given), key) for given in offered for key in keys]
     if not any(matches):
         raise AuthenticationError("the API key is missing or wrong; send it as Authorization: Bearer KEY or X-Api-Key")
 

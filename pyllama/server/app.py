@@ -1,45 +1,27 @@
-"""The routes on aiohttp."""
+"""Listens on a port or a Unix socket."""
 
 import asyncio
+import errno
+import ipaddress
 import logging
 import os
+import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from pyllama.errors import ConfigError
-from pyllama.server.dispatch import respond
+from pyllama.server.connection import Server
 from pyllama.server.service import Service
-from pyllama.server.wire import Incoming
 
 logger = logging.getLogger(__name__)
-# Malformed HTTP is the client's fault, and it has been told so. aiohttp would also log a traceback with its bytes.
-logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 _SHUTDOWN_SECONDS = 1.0  # for the last events to reach clients that are still reading
-
-
-def create_app(service: Service) -> web.Application:
-    """Run it with `handler_cancellation=True`, or a client that leaves is noticed only at the next write."""
-
-    async def handle(request: web.Request) -> web.StreamResponse:
-        incoming = Incoming(request.method, request.path, request.query, request.headers, request.content.iter_any())
-        async with respond(service, incoming) as response:
-            if isinstance(response.body, bytes):
-                return web.Response(status=response.status, headers=response.headers, body=response.body)
-            stream = web.StreamResponse(status=response.status, headers=response.headers)
-            with suppress(ConnectionError):
-                await stream.prepare(request)
-                async for frame in response.body:
-                    await stream.write(frame)
-            return stream
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:(?s:.*)}", handle)
-    return app
+_WORKERS = 64  # many more than cores, so that a short request never queues behind long ones
 
 
 @contextmanager
@@ -47,34 +29,58 @@ def listen(service: Service, host: str, port: int) -> Iterator[str]:
     """Serves from a thread of its own while the block runs, and gives the URL. Port 0 picks a free one.
 
     That leaves the main thread to load the model, where a signal can interrupt even a download.
+    A host that ends in .sock is the path of a Unix socket.
     """
-    runner = web.AppRunner(
-        create_app(service),
-        handler_cancellation=True,
-        logger=logger,
-        access_log=None,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
-        auto_decompress=False,
-    )
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "pyllama-request"))
     thread = threading.Thread(target=loop.run_forever, name="pyllama-http", daemon=True)
     thread.start()
-    try:
-        yield asyncio.run_coroutine_threadsafe(_bind(runner, host, port), loop).result()
-    finally:
-        service.close()
-        asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        loop.close()
+    with ExitStack() as cleanup:
+        cleanup.callback(loop.close)
+        cleanup.callback(thread.join)
+        cleanup.callback(loop.call_soon_threadsafe, loop.stop)
+        runner = asyncio.run_coroutine_threadsafe(_runner(service), loop).result()
+        cleanup.callback(lambda: asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result())
+        cleanup.callback(service.close)
+        if host.endswith(".sock"):
+            url = asyncio.run_coroutine_threadsafe(_bind_socket(runner, host), loop).result()
+            cleanup.callback(Path(host).unlink, missing_ok=True)
+        else:
+            url = asyncio.run_coroutine_threadsafe(_bind_port(runner, host, port), loop).result()
+            local = all(ipaddress.ip_address(address[0]).is_loopback for address in runner.addresses)
+            if not (local or service.options.api_keys):
+                logger.warning("anyone who can reach %s can use the model; set --api-key to prevent that", url)
+        yield url + service.options.prefix
 
 
-async def _bind(runner: web.AppRunner, host: str, port: int) -> str:
+async def _runner(service: Service) -> web.ServerRunner:
+    runner = web.ServerRunner(Server(service), shutdown_timeout=_SHUTDOWN_SECONDS)
     await runner.setup()
+    return runner
+
+
+async def _bind_port(runner: web.ServerRunner, host: str, port: int) -> str:
     try:
-        await web.TCPSite(runner, host, port).start()
+        await web.TCPSite(runner, host, port, backlog=socket.SOMAXCONN).start()
     except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None) or 0
-        cause = os.strerror(number).lower() if number > 0 else "it is no address of this machine"
+        cause = _cause(error, "it is no address of this machine")
         raise ConfigError(f"cannot listen on {host} port {port} ({cause}); choose another --host or --port") from None
     return f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}"
+
+
+async def _bind_socket(runner: web.ServerRunner, path: str) -> str:
+    try:
+        with socket.socket(socket.AF_UNIX) as probe:  # asyncio replaces a socket's file even if it is in use
+            probe.setblocking(False)
+            if probe.connect_ex(path) in (0, errno.EAGAIN):
+                raise OSError(errno.EADDRINUSE, "")
+        await web.UnixSite(runner, path, backlog=socket.SOMAXCONN).start()
+    except OSError as error:
+        cause = _cause(error, "the path is too long")
+        raise ConfigError(f"cannot listen on the socket {path} ({cause}); choose another --host") from None
+    return f"unix://{path}"
+
+
+def _cause(error: Exception, otherwise: str) -> str:
+    number = getattr(error, "errno", None) or 0
+    return os.strerror(number).lower() if number > 0 else otherwise

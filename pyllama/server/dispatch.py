@@ -1,73 +1,77 @@
 """The answer to one request, in terms that no web framework owns."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from reprlib import repr as brief
 
 from pyllama.server import access
+from pyllama.server.body import MAX_BODY_BYTES
 from pyllama.server.errors import NotFoundError, NotSupportedError, StalledError, TooLargeError
 from pyllama.server.options import Options
 from pyllama.server.routes import ROUTES, Route
 from pyllama.server.service import Call, Service
-from pyllama.server.wire import MAX_BODY_BYTES, Incoming, Response, error_response
+from pyllama.server.wire import Incoming, Response, error_body, error_response
+
+Match = tuple[Route, str]  # with what its * stands for
 
 
 @asynccontextmanager
 async def respond(service: Service, incoming: Incoming) -> AsyncIterator[Response]:
     """The response, which may be an error. Send it inside the block: leaving cancels whatever is still running."""
     cors: dict[str, str] = {}
+    matches = list(_matches(service.options, incoming.path))
     with ExitStack() as cleanup:
         try:
             cors = access.cors_headers(service.options, incoming.headers)
-            response = await _answer(service, incoming, cleanup)
+            response = await _answer(service, incoming, matches, cleanup)
         except ConnectionError:
             raise  # nobody is left to answer
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, matches[0][0].error_body if matches else error_body)
         yield replace(response, headers={**response.headers, **cors})
 
 
-async def _answer(service: Service, incoming: Incoming, cleanup: ExitStack) -> Response:
+async def _answer(service: Service, incoming: Incoming, matches: list[Match], cleanup: ExitStack) -> Response:
     options = service.options
     if incoming.method == "OPTIONS":
         return Response(200, access.preflight_headers(incoming.headers), b"")
     if options.prefix and incoming.path == options.prefix:  # the page's relative links need the slash
         return Response(308, {"Location": f"{options.prefix}/"}, b"")
-    try:
-        route, rest = _find(options, incoming)
-    except NotFoundError:
+    method = "GET" if incoming.method == "HEAD" else incoming.method
+    route, rest = next((match for match in matches if match[0].method == method), (None, ""))
+    if not (route and route.public):
         access.check_key(options, incoming.headers)
-        raise
-    if not route.public:
-        access.check_key(options, incoming.headers)
+    if route is None:
+        raise _not_found(options, incoming, matches)
     if route.needs and not getattr(options, route.needs[0]):
         raise NotSupportedError(f"{brief(incoming.path)} is switched off; start the server with {route.needs[1]}")
     body = await _read(options, incoming) if route.method == "POST" else b""
     return await route.handler(Call(service, incoming, rest, body, cleanup))
 
 
-def _find(options: Options, incoming: Incoming) -> tuple[Route, str]:
-    path, methods = incoming.path, []
+def _matches(options: Options, path: str) -> Iterator[Match]:
+    prefix = options.prefix
     for route in ROUTES:
         for pattern in route.paths.split():
-            start = options.prefix + pattern.removesuffix("*")
+            start = prefix + pattern.removesuffix("*")
             if path.startswith(start) if pattern.endswith("*") else path == start:
-                if route.method == ("GET" if incoming.method == "HEAD" else incoming.method):
-                    return route, path.removeprefix(start)
-                methods.append(route.method)
-    if methods:
-        raise NotFoundError(f"{brief(path)} takes {' or '.join(methods)}, not {incoming.method}")
+                yield route, path.removeprefix(start)
+
+
+def _not_found(options: Options, incoming: Incoming, matches: list[Match]) -> NotFoundError:
+    if methods := dict.fromkeys(route.method for route, _ in matches):
+        return NotFoundError(f"{brief(incoming.path)} takes {' or '.join(methods)}, not {incoming.method}")
     known = dict.fromkeys(options.prefix + route.paths.split()[0] for route in ROUTES)
-    raise NotFoundError(f"there is no route {brief(path)}; the routes are {', '.join(known)}")
+    return NotFoundError(f"there is no route {brief(incoming.path)}; the routes are {', '.join(known)}")
 
 
 async def _read(options: Options, incoming: Incoming) -> bytes:
     body, chunks = bytearray(), aiter(incoming.body)
     while len(body) <= MAX_BODY_BYTES:
         try:
-            async with asyncio.timeout(options.timeout if options.timeout > 0 else None):
+            async with asyncio.timeout(options.patience):
                 body += await anext(chunks)
         except StopAsyncIteration:
             return bytes(body)

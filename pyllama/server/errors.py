@@ -64,6 +64,7 @@ def report(error: Exception) -> dict[str, Any]:
     if status == 500:
         logger.error("a request failed: %s", error, exc_info=None if expected else error)
     message = str(error) if expected else "the server met an unexpected fault; its log has the details"
+    message = message.encode(errors="backslashreplace").decode()  # a path or a template may put a lone surrogate there
     details = {"code": status, "message": message, "type": kind}
     if isinstance(error, ContextOverflowError):
         details |= {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pyllama.engine.embedding import Pooling
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -17,9 +19,13 @@ class Options:
     props: bool = False  # concerns only POST /props
     slot_save_path: Path | None = None
     embeddings: bool = False
-    pooling: str | None = None  # none, mean, cls or last; None: from the model
+    pooling: Pooling | None = None  # None: from the model
     webui: bool = True
 
     @property
     def prefix(self) -> str:
         return f"/{self.api_prefix.strip('/')}".rstrip("/")
+
+    @property
+    def patience(self) -> float | None:
+        return self.timeout if self.timeout > 0 else None

@@ -1,14 +1,17 @@
-"""The parts of a reply that several protocols share: timings, usage and log-probs."""
+"""The parts of a reply that several protocols share: timings, usage, log-probs and settings."""
 
+import math
+import secrets
 from collections.abc import Iterable
 
-from pyllama.engine.request import Done, Timings, Token
+from pyllama.engine.request import Done, Progress, Request, Timings, Token
+from pyllama.engine.sampling import Sampling
 from pyllama.server.wire import Json
 from pyllama.text import Tokenizer
 
 
-def text(tokens: Iterable[Token], done: Done) -> str:
-    return "".join(token.text for token in tokens) + done.text
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
 
 
 def timings(measured: Timings) -> Json:
@@ -32,6 +35,11 @@ def _phase(name: str, tokens: int, timed: int, seconds: float) -> Json:
     }
 
 
+def progress(event: Progress) -> Json:
+    milliseconds = round(1000 * event.seconds)
+    return {"total": event.total, "cache": event.cached, "processed": event.processed, "time_ms": milliseconds}
+
+
 def summary(done: Done) -> str:
     return (
         "prompt: {cache_n} tokens cached, {prompt_n} read at {prompt_per_second:.1f}/s; "
@@ -39,21 +47,23 @@ def summary(done: Done) -> str:
     ).format(reason=done.reason, **timings(done.timings))
 
 
-def usage(measured: Timings) -> Json:
-    return {
-        "prompt_tokens": measured.prompt_tokens,
-        "completion_tokens": measured.generated_tokens,
-        "total_tokens": measured.prompt_tokens + measured.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": measured.cached_tokens},
-    }
-
-
-def logprobs(tokenizer: Tokenizer, tokens: Iterable[Token]) -> list[Json]:
+def logprobs(tokenizer: Tokenizer, request: Request, tokens: Iterable[Token]) -> list[Json]:
     def entry(id: int, logprob: float | None) -> Json:
-        piece = tokenizer.piece(id)
-        return {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece), "logprob": logprob}
+        assert logprob is not None
+        piece = tokenizer.piece(id, request.special)
+        score = {"prob": math.exp(logprob)} if request.post_sampling_probs else {"logprob": logprob}
+        return {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece), **score}
 
-    return [
-        entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
-        for token in tokens
-    ]
+    top = "top_probs" if request.post_sampling_probs else "top_logprobs"
+    return [entry(token.id, token.logprob) | {top: [entry(*other) for other in token.top_logprobs]} for token in tokens]
+
+
+def settings(sampling: Sampling, max_tokens: int | None) -> Json:
+    """As llama-server shows them in /props, /slots and the reply to /completion."""
+    length = -1 if max_tokens is None else max_tokens
+    return vars(sampling) | {
+        "seed": 2**32 - 1 if sampling.seed in (None, -1) else sampling.seed,
+        "logit_bias": [{"token": token, "bias": bias} for token, bias in sampling.logit_bias.items()],
+        "n_predict": length,
+        "max_tokens": length,
+    }

@@ -4,9 +4,20 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from pyllama.server import native, openai_chat, page, status
+from pyllama.server import (
+    anthropic,
+    embeddings,
+    native,
+    openai_chat,
+    openai_completions,
+    page,
+    responses,
+    status,
+    tokens,
+    wire,
+)
 from pyllama.server.service import Call
-from pyllama.server.wire import Response
+from pyllama.server.wire import Json, Response
 
 Handler = Callable[[Call], Awaitable[Response]]
 
@@ -18,6 +29,7 @@ class Route:
     handler: Handler
     public: bool = False  # it needs no key
     needs: tuple[str, str] | None = None  # the option that switches it on, and the flag to name in the 501
+    error_body: Callable[[Json], Json] = wire.error_body
 
 
 def in_thread(handler: Callable[[Call], Response]) -> Handler:
@@ -30,8 +42,19 @@ ROUTES = [
     Route("GET", "/page/*", page.asset, public=True, needs=("webui", "--webui")),
     Route("GET", "/health /v1/health", status.health, public=True),
     Route("GET", "/models /v1/models", status.models, public=True),
-    Route("POST", "/tokenize", in_thread(native.tokenize)),
-    Route("POST", "/detokenize", in_thread(native.detokenize)),
-    Route("POST", "/completion /completions", native.completion),
-    Route("POST", "/v1/chat/completions /chat/completions", openai_chat.chat_completions),
+    Route("GET", "/props /v1/props", status.props),
+    Route("POST", "/props", in_thread(status.change_props), needs=("props", "--props")),
+    Route("GET", "/lora-adapters", status.lora_adapters),
+    Route("POST", "/tokenize", in_thread(tokens.tokenize)),
+    Route("POST", "/detokenize", in_thread(tokens.detokenize)),
+    Route("POST", "/apply-template", in_thread(tokens.apply_template)),
+    Route("POST", "/completion /completions", native.Completion.answer),
+    Route("POST", "/infill", native.Infill.answer),
+    Route("POST", "/v1/completions", openai_completions.TextCompletion.answer),
+    Route("POST", "/v1/chat/completions /chat/completions", openai_chat.ChatCompletion.answer),
+    Route("POST", "/v1/responses /responses", responses.ModelResponse.answer),
+    Route("POST", "/v1/messages", anthropic.Message.answer, error_body=anthropic.error_body),
+    Route("POST", "/v1/messages/count_tokens", in_thread(anthropic.count_tokens), error_body=anthropic.error_body),
+    Route("POST", "/v1/embeddings", embeddings.openai_embeddings, needs=("embeddings", "--embeddings")),
+    Route("POST", "/embeddings /embedding", embeddings.native_embeddings, needs=("embeddings", "--embeddings")),
 ]

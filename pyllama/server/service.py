@@ -1,16 +1,14 @@
 """What a route works with: the served model, and the call that it answers."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 from pyllama.engine.engine import Engine
-from pyllama.engine.request import Done, Request
 from pyllama.engine.sampling import Sampling
 from pyllama.server.errors import LoadingError, UnavailableError
-from pyllama.server.generation import Generation
 from pyllama.server.options import Options
 from pyllama.server.wire import Incoming
 
@@ -32,6 +30,7 @@ class Model:
     spm_infill: bool = False  # the suffix comes before the prefix
     reasoning_format: str = "auto"  # auto, deepseek, deepseek-legacy or none
     reasoning: bool | None = None  # the template's enable_thinking
+    reasoning_tags: tuple[str, str] | None = None  # None: from the template
     reasoning_effort: str | None = None
     reasoning_budget: int | None = None  # tokens; None or -1: no limit
     reasoning_budget_message: str = ""
@@ -46,7 +45,6 @@ class Service:
 
     def __init__(self, options: Options | None = None) -> None:
         self.options = options or Options()
-        self.on_done: list[Callable[[Done], None]] = []  # called on the event loop for each reply that ends well
         self._model: Model | None = None
         self._loaded = 0.0
         self._closed = False
@@ -90,8 +88,3 @@ class Call:
     @property
     def options(self) -> Options:
         return self.service.options
-
-    def generate(self, request: Request) -> Generation:
-        generation = Generation(self.model.engine, request)
-        self.cleanup.callback(generation.cancel)
-        return generation

@@ -1,8 +1,15 @@
-"""The routes that describe the server. They never wait for the engine or for a worker thread."""
+"""The routes that describe the server. Those that only read never wait for the engine or for a worker thread."""
 
-from pyllama.server import wire
+from dataclasses import replace
+
+from pyllama.engine.request import Request
+from pyllama.errors import RequestError
+from pyllama.server import reports, wire
+from pyllama.server.body import read_object
+from pyllama.server.fields import GenerationFields
 from pyllama.server.service import Call
 from pyllama.server.wire import Response
+from pyllama.version import __version__
 
 _VOCABULARY_TYPES = {"spm": 1, "bpe": 2}  # llama-server's numbers
 
@@ -16,7 +23,7 @@ async def models(call: Call) -> Response:
     name, engine = call.model.name, call.model.engine
     entry = {
         "id": name,
-        "aliases": [],
+        "aliases": list(call.model.aliases),
         "tags": [],
         "object": "model",
         "created": call.model.created,
@@ -33,3 +40,46 @@ async def models(call: Call) -> Response:
     }
     ollama_entry = {"name": name, "model": name, "capabilities": ["completion"], "details": {"format": "gguf"}}
     return wire.json_response({"object": "list", "data": [entry], "models": [ollama_entry]})
+
+
+async def props(call: Call) -> Response:
+    model, options = call.model, call.options
+    engine, tokenizer = model.engine, model.engine.tokenizer
+    params = reports.settings(model.sampling, model.max_tokens) | {"reasoning_format": model.reasoning_format}
+    bos, eos = ("" if id is None else tokenizer.decode([id], special=True) for id in (tokenizer.bos, tokenizer.eos))
+    return wire.json_response(
+        {
+            "default_generation_settings": {"n_ctx": engine.context, "params": params},
+            "total_slots": engine.config.parallel,
+            "model_alias": model.name,
+            "model_path": bytes(engine.file.path).decode(errors="replace"),
+            "chat_template": engine.template.source,
+            "chat_template_caps": engine.template.capabilities,
+            "bos_token": bos,
+            "eos_token": eos,
+            "modalities": {"vision": False, "audio": False},
+            "build_info": f"pyllama-{__version__}",
+            "endpoint_slots": options.slots,
+            "endpoint_metrics": options.metrics,
+            "endpoint_props": options.props,
+            "webui": options.webui,
+            "is_sleeping": False,
+        }
+    )
+
+
+def change_props(call: Call) -> Response:
+    """Sets the defaults of later requests."""
+    model, given = call.model, read_object(call.body)
+    if others := given.keys() - reports.settings(model.sampling, None).keys():
+        raise RequestError(f"{min(others)[:100]} cannot be changed; only the sampling settings and n_predict can")
+    fields = GenerationFields.of(given)
+    sampling = fields.chosen_sampling(model)
+    model.engine.check(Request(prompt=[0], sampling=sampling))
+    call.service.open(replace(model, sampling=sampling, max_tokens=fields.length(model)))
+    return wire.json_response({"success": True})
+
+
+async def lora_adapters(call: Call) -> Response:
+    """Front ends ask, and no adapter can be loaded."""
+    return wire.json_response([])

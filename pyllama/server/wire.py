@@ -1,24 +1,18 @@
-"""JSON and server-sent events, in and out."""
+"""Requests and responses, in terms that no web framework owns."""
 
-import codecs
-import re
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 
-from pyllama.errors import RequestError
 from pyllama.server import errors
 
-T = TypeVar("T")
 Json = dict[str, Any]
-
-MAX_BODY_BYTES = 16 * 2**20
 
 _JSON = {"Content-Type": "application/json; charset=utf-8"}
 _EVENTS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_PLACE = re.compile(r"(?P<fault>.*) - at `\$\.?(?P<path>[^`]*)`")
+_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
 
 @dataclass(frozen=True)
@@ -37,52 +31,19 @@ class Response:
     body: bytes | AsyncIterator[bytes]
 
 
-def read_object(body: bytes) -> Json:
-    """The body's fields, without those that are null, since null asks for the default."""
-    try:
-        value = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise RequestError(f"the request body is not valid JSON in UTF-8 ({error})") from None
-    except RecursionError:
-        raise RequestError("the request body is nested too deeply") from None
-    if not isinstance(value, dict):
-        raise RequestError("the request body must be a JSON object")
-    return {name: field for name, field in value.items() if field is not None}
-
-
-def validate(fields: Json, shape: type[T]) -> T:
-    try:
-        return msgspec.convert(fields, shape)
-    except msgspec.ValidationError as error:
-        place = _PLACE.fullmatch(str(error))
-        subject, fault = (place["path"], place["fault"]) if place else ("the request", str(error))
-        raise RequestError(f"{subject} is not valid: {fault[0].lower()}{fault[1:]}") from None
-
-
 def json_response(value: object) -> Response:
     return Response(200, _JSON, msgspec.json.encode(value))
 
 
-def error_response(error: Exception) -> Response:
+def event_response(frames: AsyncIterator[bytes]) -> Response:
+    return Response(200, _EVENTS, frames)
+
+
+def error_body(details: Json) -> Json:
+    return {"error": details}
+
+
+def error_response(error: Exception, wrap: Callable[[Json], Json] = error_body) -> Response:
     details = errors.report(error)
-    headers = _JSON | {"Retry-After": "1"} if details["code"] == 503 else _JSON
-    return Response(details["code"], headers, msgspec.json.encode({"error": details}))
-
-
-def event_response(events: AsyncIterator[object], *, last: bytes = b"") -> Response:
-    """A stream of JSON events, and then `last`. The status is long gone when a failure comes, so it is an event."""
-
-    async def frames() -> AsyncIterator[bytes]:
-        try:
-            async for event in events:
-                yield _frame(event)
-        except Exception as error:
-            yield _frame({"error": errors.report(error)})
-        if last:
-            yield last
-
-    return Response(200, _EVENTS, frames())
-
-
-def _frame(event: object) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(event)
+    status = details["code"]
+    return Response(status, _JSON | _ERROR_HEADERS.get(status, {}), msgspec.json.encode(wrap(details)))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from pyllama.errors import BusyError, ContextOverflowError
-from pyllama.server.wire import MAX_BODY_BYTES
+from pyllama.server.body import MAX_BODY_BYTES
 from tests.support.http import finish
 
 GOOD = {"prompt": "x", "messages": [{"role": "user", "content": "x"}]}

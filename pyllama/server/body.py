@@ -1,0 +1,89 @@
+"""A request's body as checked values. Every refusal names the field, if there is one to name."""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from pyllama.errors import RequestError
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+MAX_BRACKETS = 2**20  # an empty list takes three bytes to send and sixty to hold
+
+_TOO_DEEP = f"is nested too deeply; the limit is {MAX_DEPTH} levels"
+_PLACE = re.compile(r"(?P<fault>.*) - at `(key` in `)?\$\.?(?P<path>[^`]*)`", re.DOTALL)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def read_object(body: bytes) -> dict[str, Any]:
+    """The body's fields, without those that are null, since null asks for the default."""
+    body = body.removeprefix(codecs.BOM_UTF8)
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise RequestError(f"the request body has more than {MAX_BRACKETS} opening brackets")
+    try:
+        value = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise RequestError(_diagnosis(body) or f"the request body is not valid JSON in UTF-8 ({error})") from None
+    except RecursionError:
+        raise RequestError(f"the request body {_TOO_DEEP}") from None
+    if not isinstance(value, dict):
+        raise RequestError("the request body must be a JSON object")
+    _check_depth(value)
+    return {name: _plain(field) for name, field in value.items() if field is not None}
+
+
+def validate(value: object, shape: type[T], where: str = "") -> T:
+    """`where` is the path of `value` within the body."""
+    try:
+        return msgspec.convert(value, shape)
+    except msgspec.ValidationError as error:
+        place = _PLACE.fullmatch(str(error))
+        path, fault = (place["path"], place["fault"]) if place else ("", str(error))
+        subject = f"{where}.{path}".strip(".").replace(".[", "[") or "the request"
+        raise RequestError(f"{subject} is not valid: {fault[0].lower()}{fault[1:200]}") from None
+
+
+def _plain(value: object) -> object:
+    """JSON has one kind of number, and some clients write a count as 40.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _check_depth(fields: dict[str, Any]) -> None:
+    for name, field in fields.items():
+        level, depth = [field], 1
+        while level := [value for value in level if isinstance(value, dict | list)]:
+            if (depth := depth + 1) > MAX_DEPTH:
+                raise RequestError(f"{name[:100]} {_TOO_DEEP}")
+            level = [child for value in level for child in (value.values() if isinstance(value, dict) else value)]
+
+
+def _diagnosis(body: bytes) -> str | None:
+    """The strict decoder gives only an offset. The lenient one reads on, so that the field can be named."""
+    with suppress(ValueError, RecursionError):
+        for path, value in _leaves(json.loads(body.decode(errors="surrogateescape")), ""):
+            subject = path.lstrip(".")[:200] or "the request body"
+            if isinstance(value, float) and not math.isfinite(value):
+                return f"{subject} must be a finite number"
+            if isinstance(value, str) and _SURROGATE.search(value):
+                return f"{subject} holds half a character (a lone surrogate) or bytes that are not UTF-8"
+    return None
+
+
+def _leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict):
+        for name, field in value.items():
+            yield from _leaves(field, f"{path}.{name[:100]}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            if not isinstance(item, int):
+                yield from _leaves(item, f"{path}[{index}]")
+    else:
+        yield path, value

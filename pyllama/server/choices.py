@@ -1,0 +1,114 @@
+"""The one internal request, a list of choices, and the one stream of steps that answers it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pyllama.engine.engine import Engine, Ticket
+from pyllama.engine.request import Done, Event, Failed, Progress, Request, Timings, Token
+from pyllama.server.errors import UnavailableError
+from pyllama.server.reports import summary
+from pyllama.text import Content, Delta, Reasoning, ReplyParser
+
+logger = logging.getLogger(__name__)
+
+
+class Choice:
+    """One reply: what the engine is asked for, and what has come so far. Without a parser, all its text is content."""
+
+    def __init__(self, index: int, request: Request, parser: ReplyParser | None = None) -> None:
+        self.index = index
+        self.request = request
+        self.deltas: list[Delta] = []
+        self.tokens: list[Token] = []
+        self.reasoning_tokens = 0
+        self.done: Done | None = None
+        self._parser = parser
+        self._progress = Progress(len(request.prompt), 0, 0, 0.0)
+        self._first_time = self._last_time = 0.0
+
+    def take(self, event: Progress | Token | Done, when: float) -> list[Delta]:
+        if isinstance(event, Progress):
+            self._progress = event
+            return []
+        if isinstance(event, Token):
+            self._first_time, self._last_time = self._first_time or when, when
+            self.tokens.append(event)
+        else:
+            self.done = event
+        if self._parser:
+            deltas = [*self._parser.push(event.text), *(self._parser.finish() if self.done else ())]
+        else:
+            deltas = [Content(event.text)] if event.text else []
+        if any(isinstance(delta, Reasoning) for delta in deltas):
+            self.reasoning_tokens = len(self.tokens)
+        self.deltas += deltas
+        return deltas
+
+    @property
+    def timings(self) -> Timings:
+        if self.done:
+            return self.done.timings
+        progress, seconds = self._progress, self._last_time - self._first_time
+        return Timings(progress.cached, progress.total, progress.seconds, len(self.tokens), seconds, 0.0)
+
+    @property
+    def ending(self) -> str:
+        """The engine's reason, or "calls" for a reply that now waits for its tools."""
+        assert self.done is not None
+        called = self._parser and self._parser.calls and not self._parser.cut_off
+        return "calls" if called and self.done.reason in ("eos", "stop") else self.done.reason
+
+
+@dataclass(frozen=True)
+class Step:
+    choice: Choice
+    event: Progress | Token | Done
+    deltas: list[Delta]
+
+
+class Run:
+    """Carries the events of some choices from the engine's thread to the event loop on which it is made."""
+
+    def __init__(self, engine: Engine, choices: Sequence[Choice]) -> None:
+        self.unfinished = len(choices)
+        self._engine, self._choices = engine, choices
+        self._loop = asyncio.get_running_loop()
+        # The engine must never wait for a slow reader. The context's length bounds what can pile up here.
+        self._events: asyncio.Queue[tuple[Choice, Event, float]] = asyncio.Queue()
+        self._tickets: list[Ticket] = []
+        self._cancelled = False
+
+    def submit(self) -> None:
+        """For a worker thread, since the engine checks the prompt and compiles the grammar on its caller's."""
+        for choice in self._choices:
+            self._tickets.append(self._engine.submit(choice.request, partial(self._deliver, choice)))
+            if self._cancelled:
+                return self._tickets[-1].cancel()
+
+    def _deliver(self, choice: Choice, event: Event) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, (choice, event, time.monotonic()))
+
+    async def step(self) -> Step:
+        """Raises the failure of any choice. Nothing is lost if the wait is cancelled."""
+        if not self._events.empty():
+            await asyncio.sleep(0)  # `get` would not yield, and a backlog would hold up every other call
+        choice, event, when = await self._events.get()
+        if isinstance(event, Failed):
+            raise event.error
+        if isinstance(event, Done):
+            if event.reason == "cancelled":  # a reply that was cut off must not pass for a whole one
+                raise UnavailableError("the server is shutting down, so the reply was cut short")
+            self.unfinished -= 1
+            logger.info("%s", summary(event))
+        return Step(choice, event, choice.take(event, when))
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        if self.unfinished and self._tickets:
+            for ticket in self._tickets.copy():
+                ticket.cancel()
+            logger.info("cancelled a request whose client has left or was sent an error")

@@ -1,0 +1,97 @@
+"""What all protocols that generate have in common: submitting, streaming, keep-alives and failures."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterable
+
+import msgspec
+
+from pyllama.engine.request import Done
+from pyllama.server import errors, wire
+from pyllama.server.choices import Choice, Run, Step
+from pyllama.server.service import Call
+from pyllama.server.wire import Json, Response
+
+
+class Exchange(ABC):
+    """One request in one protocol: its body as choices, and their steps as JSON. It is built on a worker thread."""
+
+    choices: list[Choice]
+    streamed: bool
+    named_events = False  # an `event:` line repeats each event's type
+    last_frame = b""
+
+    @abstractmethod
+    def __init__(self, call: Call) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> object:
+        """The reply without streaming, once every choice is done."""
+
+    def opening(self) -> Iterable[Json]:
+        return ()
+
+    @abstractmethod
+    def events(self, step: Step) -> Iterable[Json]: ...
+
+    def closing(self) -> Iterable[Json]:
+        return ()
+
+    def keep_alive(self) -> Iterable[Json]:
+        """Events to break a silence with. Without any, a comment does."""
+        return ()
+
+    def failure(self, details: Json) -> Json:
+        """The status is long gone when a stream fails, so the failure is its last event."""
+        return wire.error_body(details)
+
+    @classmethod
+    async def answer(cls, call: Call) -> Response:
+        """Submits before it responds, so that a refusal is a plain HTTP error even with `stream`."""
+        exchange = await asyncio.to_thread(cls, call)
+        run = Run(call.model.engine, exchange.choices)
+        call.cleanup.callback(run.cancel)
+        await asyncio.to_thread(run.submit)
+        if exchange.streamed:
+            return wire.event_response(exchange._stream(run, call.options.ping_interval))
+        while run.unfinished:
+            await run.step()
+        return await asyncio.to_thread(lambda: wire.json_response(exchange.whole()))
+
+    async def _stream(self, run: Run, ping_interval: float) -> AsyncIterator[bytes]:
+        try:
+            if frames := self._frames(self.opening()):
+                yield frames
+            while run.unfinished:
+                yield await self._next_frames(run, ping_interval)
+            frames = await asyncio.to_thread(lambda: self._frames(self.closing()))
+        except Exception as error:
+            run.cancel()
+            frames = self._frames([self.failure(errors.report(error))])
+        yield frames + self.last_frame
+
+    async def _next_frames(self, run: Run, ping_interval: float) -> bytes:
+        # Only what is sent counts against the silence, and most clients are sent nothing of the prompt's progress.
+        deadline = asyncio.get_running_loop().time() + ping_interval if ping_interval > 0 else None
+        frames = b""
+        while run.unfinished and not frames:
+            try:
+                async with asyncio.timeout_at(deadline):
+                    step = await run.step()
+            except TimeoutError:
+                return self._frames(self.keep_alive()) or b": ping\n\n"
+            if isinstance(step.event, Done):  # a last event may spell out the whole prompt
+                frames = await asyncio.to_thread(self._translate, step)
+            else:
+                frames = self._translate(step)
+        return frames
+
+    def _translate(self, step: Step) -> bytes:
+        return self._frames(self.events(step))
+
+    def _frames(self, events: Iterable[Json]) -> bytes:
+        def frame(event: Json) -> bytes:
+            name = b"event: %b\n" % event["type"].encode() if self.named_events else b""
+            return b"%bdata: %b\n\n" % (name, msgspec.json.encode(event))
+
+        return b"".join(map(frame, events))
