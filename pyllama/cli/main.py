@@ -2,17 +2,20 @@
 
 import difflib
 import importlib
-import logging
 import signal
 import sys
 from collections.abc import Sequence
 
+from pyllama.cli.logs import log_failure, log_to_stderr
+from pyllama.cli.stopping import until_signalled
 from pyllama.errors import ConfigError, PyllamaError
 from pyllama.version import __version__
 
 # Each is a module of this package, imported only when it runs.
 COMMANDS = {
     "serve": "serve a model over HTTP, as llama-server does",
+    "chat": "talk to a model in the terminal",
+    "info": "show the machine, and how a model would be placed on it",
     "bench": "measure prompt and generation speed",
     "perplexity": "measure a model's perplexity on a text",
     "convert": "convert a safetensors model to GGUF",
@@ -20,21 +23,26 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """`pyllama`. The exit status is 1 after a failure and 130 after Ctrl-C."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", stream=_Stderr())
-    logging.getLogger("pyllama").setLevel(logging.INFO)
+    """`pyllama`. The exit status is 1 after a failure and 130 after Ctrl-C, but a server that is stopped gives 0."""
+    log_to_stderr()
+    words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+        if words[:1] != ["serve"]:
+            return _dispatch(words)
+        with until_signalled(end_process=argv is None):  # from before the imports, which take a second
+            return _dispatch(words)
+        return 0
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (PyllamaError, OSError) as error:
-        print(f"pyllama: {error}", file=sys.stderr)
+        log_failure(error)
         return 1
 
 
 def server_main() -> int:
     """`pyllama-server`."""
-    return main(["serve", *sys.argv[1:]])
+    sys.argv.insert(1, "serve")
+    return main()
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -54,10 +62,3 @@ def _dispatch(argv: list[str]) -> int:
         hint = f"did you mean {close[0]}?" if close else f"start with one of {', '.join(COMMANDS)}"
         raise ConfigError(f"{name!r} is not a command; {hint}")
     return 0
-
-
-class _Stderr:
-    """Looks sys.stderr up for each line, because a progress bar replaces it to keep the log above itself."""
-
-    def write(self, text: str) -> None:
-        print(text, end="", file=sys.stderr, flush=True)

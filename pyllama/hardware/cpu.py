@@ -19,10 +19,6 @@ class Processor:
     name: str
     features: dict[str, bool]
 
-    @property
-    def feature_line(self) -> str:
-        return " | ".join(f"{name} = {present:d}" for name, present in self.features.items())
-
 
 def read_processor(root: Path = Path("/")) -> Processor:
     with (root / "proc/cpuinfo").open(errors="replace") as file:

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pyllama.hardware.workers import seated
 from pyllama.native.runtime import Isa, Memory, Pool, probe
 
-_READ_BYTES = 1 << 30  # for each node: several times any L3 cache
+READ_BYTES = 1 << 30  # for each node: several times any L3 cache
 _TRIES = 4
 
 
 def read_bandwidth(isa: Isa, pool: Pool, team: int, sources: Sequence[int | None] | None = None) -> float:
     """Bytes a second in all, while node n's workers read the memory of node sources[n]: by default their own."""
     sources = range(pool.nodes) if sources is None else sources
-    memory = [None if node is None else Memory(pool, node, _READ_BYTES) for node in sources]
+    memory = [None if node is None else Memory(pool, node, READ_BYTES) for node in sources]
     with seated(pool):
-        probe(isa, pool, team, "fill", _READ_BYTES, memory)
-        rates = [probe(isa, pool, team, "read", _READ_BYTES, memory, streams) for streams in (1, 2, 4) * _TRIES]
+        probe(isa, pool, team, "fill", READ_BYTES, memory)
+        rates = [probe(isa, pool, team, "read", READ_BYTES, memory, streams) for streams in (1, 2, 4) * _TRIES]
     return max(rates) * sum(block is not None for block in memory)
 
 
