@@ -57,7 +57,8 @@ class Bpe:
         pre = vocabulary.value("pre", str)
         if pre not in FAMILIES:
             raise ModelError(
-                f"the pre-tokenizer {brief(pre)} (tokenizer.ggml.pre) is not supported, only {', '.join(FAMILIES)}"
+                f"the pre-tokenizer {brief(pre)} (tokenizer.ggml.pre) is not supported, only {', '.join(FAMILIES)}; "
+                "choose another model"
             )
         family = FAMILIES[pre]
         self.add_bos = family.add_bos

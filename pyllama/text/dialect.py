@@ -37,14 +37,14 @@ Each result comes back in <tool_response> tags. If no function helps, answer as 
 
 class Dialect:
     def __init__(self, template: Template, markers: Collection[str]) -> None:
-        one, two = (_sample(template, _exchange(calls)) for calls in (1, 2))
+        one = _sample(template, _exchange(1))
         written = next((syntax for syntax, pattern in _WRITTEN_CALLS if re.search(pattern, one)), None)
         granite = "<|start_of_role|>" in one and ("<|tool_call|>" in markers or "<|tool_call|>" in one)
         native = (written or (GRANITE if granite else None)) if "ABOUT" in one else None
         self.native = native is not None  # else the tools, the calls and their results all become ordinary text
         self.syntax: Syntax = native or HERMES
         self.writes_calls = self.native and written is not None
-        self.parallel = not self.writes_calls or two.count("VALUE") == 2
+        self.parallel = not self.writes_calls or _sample(template, _exchange(2)).count("VALUE") == 2
         self.keep_gap = self.writes_calls and f"CONTENT{self.syntax.before}" in one
         self.tags = next((tags for tags in _THINK_TAGS if any(tag in template.source for tag in tags)), None)
         self.keeps_reasoning = "THOUGHT" in one

@@ -1,22 +1,34 @@
-"""The dialect of Jinja that chat templates are written in, run in a sandbox."""
+"""Runs chat templates in child processes, under limits of time, memory and output.
 
+Jinja's sandbox keeps a template from reaching Python's insides, but not from looping or from building huge values, and
+a thread cannot be stopped. A child can, and its work does not hold this process's GIL.
+"""
+
+import atexit
+import contextlib
 import json
+import os
+import signal
+import subprocess
+import sys
+import threading
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from pyllama.errors import RequestError
+from pyllama.errors import EngineError, RequestError
 from pyllama.text.masking import Mask
 
-MAX_PROMPT_CHARACTERS = 2**26
+MAX_WORKERS = 4
+# What a template may use: this much, and more in step with what it is given.
+SECONDS, SECONDS_PER_CHARACTER = 2.0, 1e-5
+BYTES, BYTES_PER_CHARACTER = 2**27, 64
+CHARACTERS, CHARACTERS_PER_CHARACTER = 2**20, 8
+_COMPILE_SECONDS_PER_CHARACTER = 1e-4
+MAX_SECONDS = 60.0
+MAX_SOURCE_CHARACTERS = 2**18
 
-_MASK = "the mask"  # its key in the context: not a name that a template can spell
+_TRIAL = {"messages": [{"role": "user", "content": "Hello"}], "add_generation_prompt": True}
 
 
 class RefusalError(RequestError):
@@ -24,74 +36,108 @@ class RefusalError(RequestError):
 
 
 class Program:
-    """A compiled template. One that does not compile keeps its `fault`, and fails only when it is run."""
+    """A template. One that does not compile keeps its `fault`, and fails only when it is run."""
 
     def __init__(self, source: str) -> None:
+        self._source = source
         self.fault: str | None = None
-        try:
-            self._template = _ENVIRONMENT.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            self.fault = f"line {error.lineno}: {error.message}"
-        except (RecursionError, SyntaxError, ValueError) as error:  # past the limits of Python's own compiler
-            self.fault = str(error)
+        if len(source) > MAX_SOURCE_CHARACTERS:
+            self.fault = f"it has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}"
+        elif (answer := self._ask(None, {}))[0] != "text":
+            self.fault = answer[1]
+        elif (answer := self._ask(_TRIAL, {}))[0] == "excess":  # so that each request does not wait for the limit
+            self.fault = answer[1]
 
     def run(self, variables: Mapping[str, Any], mask: Mask) -> str:
         if self.fault is not None:
             raise RequestError(f"the chat template is broken ({self.fault}); supply another, or send a plain prompt")
-        parts, size = [], 0
+        outcome, text = self._ask(variables, mask.escapes())
+        if outcome == "refusal":
+            raise RefusalError(f"the chat template refuses these messages: {mask.reveal(text)}")
+        if outcome != "text":
+            raise RequestError(f"the chat template failed on these messages: {mask.reveal(text)}")
+        return text
+
+    def _ask(self, variables: Mapping[str, Any] | None, escapes: Mapping[str, str]) -> tuple[str, str]:
         try:
-            for part in self._template.generate({**variables, _MASK: mask}):
-                parts.append(part)
-                size += len(part)
-                if size > MAX_PROMPT_CHARACTERS:
-                    raise OverflowError(f"the prompt is longer than {MAX_PROMPT_CHARACTERS} characters")
-        except RefusalError as error:
-            raise RefusalError(f"the chat template refuses these messages: {mask.reveal(str(error))}") from None
-        except Exception as error:  # a template is a program, and can fail in any way that Python can
-            cause = mask.reveal(str(error)) or type(error).__name__
-            raise RequestError(f"the chat template failed on these messages: {cause}") from error
-        return "".join(parts)
+            given = json.dumps(variables)
+        except ValueError as error:  # a number of thousands of digits
+            raise RequestError(
+                f"the messages, tools or template variables cannot be written as JSON: {error}"
+            ) from None
+        seconds = SECONDS + SECONDS_PER_CHARACTER * len(given) + _COMPILE_SECONDS_PER_CHARACTER * len(self._source)
+        seconds = min(seconds, MAX_SECONDS)
+        job = {
+            "source": self._source,
+            "escapes": escapes,
+            "seconds": seconds,
+            "bytes": BYTES + BYTES_PER_CHARACTER * len(given),
+            "characters": CHARACTERS + CHARACTERS_PER_CHARACTER * len(given),
+        }
+        answer = _workers.ask(f'{{"variables": {given}, {json.dumps(job)[1:]}\n'.encode())
+        if answer == -signal.SIGPROF:
+            return "excess", f"it is still running after {seconds:.1f} seconds"
+        if isinstance(answer, int):
+            return "failure", f"the process that ran it ended with status {answer}"
+        outcome, text = json.loads(answer)
+        return outcome, text
 
 
-class _Generation(Extension):
-    """{% generation %} marks the text that is trained on, and means nothing here."""
+class _Workers:
+    """Started when they are needed, and shared by all templates. Each ends when its input closes."""
 
-    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
+    def __init__(self) -> None:
+        self.forget()
 
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def forget(self) -> None:
+        self._idle: list[subprocess.Popen[bytes]] = []
+        self._seats = threading.Semaphore(MAX_WORKERS)
+
+    def ask(self, job: bytes) -> bytes | int:
+        """The answer, or the exit status of a worker that gave none."""
+        with self._seats:
+            worker, answer = self._take(), b""
+            assert worker.stdin and worker.stdout
+            try:
+                with contextlib.suppress(BrokenPipeError):
+                    worker.stdin.write(job)
+                    worker.stdin.flush()
+                    answer = worker.stdout.readline()
+            finally:  # after a KeyboardInterrupt too, or the next job would get this one's answer
+                if answered := answer.endswith(b"\n"):
+                    self._idle.append(worker)
+                else:
+                    _end(worker)
+            return answer if answered else worker.returncode
+
+    def close(self) -> None:
+        idle, self._idle = self._idle, []
+        for worker in idle:
+            _end(worker)
+
+    def _take(self) -> subprocess.Popen[bytes]:
+        with contextlib.suppress(IndexError):
+            while (worker := self._idle.pop()).poll() is not None:
+                _end(worker)
+            return worker
+        try:
+            return subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("jinja_worker.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                process_group=0,  # Ctrl-C in a terminal is not meant for it
+            )
+        except OSError as error:
+            raise EngineError(f"the process that runs the chat template cannot be started: {error}") from None
 
 
-def _raise_exception(message: object) -> NoReturn:
-    raise RefusalError(message)
+def _end(worker: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(BrokenPipeError), worker:
+        worker.kill()
 
 
-@jinja2.pass_context
-def _tojson(
-    context: Context,
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    text = json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys, default=_as_json
-    )
-    mask: Mask = context[_MASK]
-    return mask.unescape(text) if ensure_ascii else text
-
-
-def _as_json(value: Any) -> list[Any] | None:
-    """For a missing value, and for the generators that filters such as `map` return."""
-    return None if isinstance(value, jinja2.Undefined) else list(value)
-
-
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-)
-# Jinja's own `safe` would make `+` escape its other operand as HTML.
-_ENVIRONMENT.filters.update(tojson=_tojson, safe=str)
-_ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+_workers = _Workers()
+atexit.register(_workers.close)
+os.register_at_fork(after_in_child=_workers.forget)

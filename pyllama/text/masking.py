@@ -65,12 +65,12 @@ class Mask:
             text = text.replace(stand_in, character)
         return text
 
-    def unescape(self, ascii_json: str) -> str:
-        """Brings back the stand-ins that `json.dumps` wrote as escapes."""
-        for character, stand_in in self._stand_ins.items():
-            wanted = stand_in if character.isascii() else json.dumps(character)[1:-1]
-            ascii_json = ascii_json.replace(json.dumps(stand_in)[1:-1], wanted)
-        return ascii_json
+    def escapes(self) -> dict[str, str]:
+        """What to put in place of each stand-in that `json.dumps` has written as an escape."""
+        return {
+            json.dumps(stand_in)[1:-1]: stand_in if character.isascii() else json.dumps(character)[1:-1]
+            for character, stand_in in self._stand_ins.items()
+        }
 
     def _hide_all(self, text: str) -> str:
         for bracket in self._rules.brackets:

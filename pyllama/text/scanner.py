@@ -33,7 +33,8 @@ class Scanner:
         return self._text[self._at : self._at + 1]
 
     def character(self) -> Wait[str]:
-        return self._read(self._at + len((yield from self.peek())))
+        character = yield from self.peek()
+        return self._read(self._at + len(character))
 
     def take(self, *marks: str) -> Wait[str]:
         """The mark that comes next; empty if none does."""

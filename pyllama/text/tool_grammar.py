@@ -11,7 +11,7 @@ from typing import Any
 from pyllama.errors import RequestError
 from pyllama.text.grammar import Grammar, json_rule
 from pyllama.text.syntax import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END, XML, Syntax
-from pyllama.text.tools import ANY_TYPE, Tool
+from pyllama.text.tools import ANY_TYPE, Tool, listed
 
 _ANY = "(?s:.*)"
 _VALUE_END = f"\n{PARAMETER_END}\n"
@@ -69,7 +69,7 @@ def _calls(syntax: Syntax, tools: Collection[Tool], parallel: bool, first: str) 
 def _json_call(tool: Tool, syntax: Syntax) -> str:
     head = f'{{"name": "{tool.name}", "{syntax.arguments_key}": '
     schema = {**tool.parameters, "type": "object"}
-    if "properties" in schema and schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
+    if schema.get("properties") is not None and schema.keys().isdisjoint(("anyOf", "oneOf", "allOf", "$ref")):
         # A schema allows arguments that it does not list, but the function behind it would not know them.
         schema = {"additionalProperties": False, **schema, "properties": _arguments(schema)}
     return f'{_literal(head)} {json_rule(schema, "tools")} "}}"'
@@ -95,7 +95,9 @@ def _xml_call(tool: Tool, strings: dict[str, str]) -> str:
 
 def _xml_values(tool: Tool, schema: dict[str, Any], strings: dict[str, str]) -> Iterator[str]:
     """Strings are written as they are, and all else as JSON."""
-    types = tool.types(schema)
+    types, named = tool.types(schema), listed(schema.get("type", []))
+    if not ANY_TYPE.union(["integer"]).issuperset(map(str, named)):
+        raise _refusal(tool, f"{brief(schema['type'])} is not a type")
     if "const" in schema or isinstance(schema.get("enum"), list):
         for value in [schema["const"]] if "const" in schema else schema["enum"]:
             yield from (_literal(text + _VALUE_END) for text in _spellings(value))
@@ -105,7 +107,7 @@ def _xml_values(tool: Tool, schema: dict[str, Any], strings: dict[str, str]) -> 
     words = [*([True, False] if "boolean" in types else []), *([None] if "null" in types else [])]
     yield from (_literal(text + _VALUE_END) for word in words for text in _spellings(word))
     if others := sorted(types - {"string", "boolean", "null"}):
-        if "number" in others and "integer" in (named := str(schema.get("type"))) and "number" not in named:
+        if "number" in others and "integer" in named and "number" not in named:
             others[others.index("number")] = "integer"
         yield f"{json_rule(_standalone(tool, {**schema, 'type': others}), 'tools')} {_literal(_VALUE_END)}"
 
@@ -134,8 +136,8 @@ def _string(tool: Tool, schema: dict[str, Any]) -> str:
 
 
 def _arguments(schema: dict[str, Any]) -> dict[str, Any]:
-    listed = schema.get("properties", {})
-    return {**listed, **{name: {} for name in schema.get("required", ()) if name not in listed}}
+    known = schema.get("properties", {})
+    return {**known, **{name: {} for name in schema.get("required") or () if name not in known}}
 
 
 def _alternatives(tool: Tool, schema: object) -> list[dict[str, Any]]:

@@ -49,8 +49,8 @@ class Tool:
         """The JSON types that one of this tool's schemas mentions, with "number" for integers too."""
         found: set[str] = set()
         for part in self.parts(schema):
-            found.update("number" if name == "integer" else str(name) for name in _listed(part.get("type", [])))
-            found.update(map(json_type, [part["const"]] if "const" in part else _listed(part.get("enum", []))))
+            found.update("number" if name == "integer" else str(name) for name in listed(part.get("type", [])))
+            found.update(map(json_type, [part["const"]] if "const" in part else listed(part.get("enum", []))))
             if part.get("nullable") is True:
                 found.add("null")
         return ANY_TYPE.intersection(found) or ANY_TYPE
@@ -62,7 +62,7 @@ class Tool:
         for part in queue:
             if isinstance(part, dict) and id(part) not in parts:
                 parts[id(part)] = part
-                queue += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(part.get(key, []))]
+                queue += [inner for key in ("anyOf", "oneOf", "allOf") for inner in listed(part.get(key, []))]
                 queue.append(self.referent(part))
         return list(parts.values())
 
@@ -135,7 +135,7 @@ def _tool(entry: object, where: str) -> Tool:
     if not _NAME.fullmatch(name):
         raise RequestError(f"{where}.name must be 1 to 128 letters, digits or any of _ - . : /, not {brief(name)}")
     parameters = _field(function, "parameters", where, dict, {}) or {"type": "object", "properties": {}}
-    if "object" not in _listed(parameters.get("type", "object")):
+    if "object" not in listed(parameters.get("type", "object")):
         raise RequestError(f'{where}.parameters.type must be "object", not {brief(parameters["type"])}')
     for key, schema in _field(parameters, "properties", f"{where}.parameters", dict, {}).items():
         if not isinstance(schema, dict | bool):
@@ -157,5 +157,5 @@ def _field(fields: dict[str, Any], key: str, where: str, kind: type, default: ob
     return value
 
 
-def _listed(value: object) -> Sequence[Any]:
+def listed(value: object) -> Sequence[Any]:
     return value if isinstance(value, list) else [value]

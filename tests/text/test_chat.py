@@ -6,7 +6,7 @@ import re
 import pytest
 
 from pyllama.errors import RequestError
-from pyllama.text import ChatTemplate, Tokenizer, jinja
+from pyllama.text import ChatTemplate, Tokenizer
 from tests.support.vocabularies import BOS, EOS, IM_START, bpe, pieces, spm_keys
 
 CONTENTS = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -200,11 +200,9 @@ def test_a_broken_template_loads_and_fails_in_chat(source, caplog):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", "recursion"),
-        ("{% for i in range(2000) %}x{% endfor %}", "longer than 1000 characters"),
     ],
 )
-def test_a_failing_template_is_a_request_error(source, message, monkeypatch):
-    monkeypatch.setattr(jinja, "MAX_PROMPT_CHARACTERS", 1000)
+def test_a_failing_template_is_a_request_error(source, message):
     with pytest.raises(RequestError, match=message):
         render(source, [user("<a>")])
 
