@@ -10,7 +10,7 @@ import os
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -97,7 +97,7 @@ class Command:
 
     @cached_property
     def known(self) -> dict[str, Flag]:
-        groups = chain(self.groups.values(), self.ignored.values(), self.refused.values())
+        groups = chain(self.ignored.values(), self.refused.values(), self.groups.values())  # the last wins
         return {spelling: flag for flag in (_HELP, _VERSION, *chain(*groups)) for spelling in flag.spellings}
 
     def _find(self, word: str) -> Flag | None:
@@ -136,7 +136,7 @@ class Command:
 
     def _secret_in(self, word: str) -> str | None:
         """The secret flag with which this word begins."""
-        found = [name for name, flag in self.known.items() if flag.secret and _dashed(word).startswith(name)]
+        found = [name for name, flag in self.known.items() if flag.secret and _dashed(word).lower().startswith(name)]
         return max(found, key=len, default=None)
 
     def _complaint(self, word: str, last: _Setting | None) -> str:
@@ -244,3 +244,8 @@ def choice(*names: str) -> Callable[[str], str]:
 
 def comma_list(read: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: [read(item.strip()) for item in text.split(",")]
+
+
+def given_fields(values: Mapping[str, Any], settings: type) -> dict[str, Any]:
+    """Those of the values that are set and have the name of a field of this dataclass."""
+    return {field.name: values[field.name] for field in fields(settings) if values.get(field.name) is not None}

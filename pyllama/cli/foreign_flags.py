@@ -47,7 +47,7 @@ IGNORED = {
         -mea --max-extra-alloc N, -no-ooae --no-offload-only-active-experts, -smgs --split-mode-graph-scheduling
         -sas --scheduler-async, -smf16 --split-mode-f16, -smf32 --split-mode-f32
     """),
-    "pyllama has one way to compute, which needs no tuning": _flags("""
+    "pyllama has one way to compute, with pinned threads and repacked weights": _flags("""
         -fa --flash-attn [on|off|auto], -no-fa --no-flash-attn, --poll N, --poll-batch N, --prio N, --prio-batch N
         --threads-http N, --repack, -nr --no-repack, -rtr --run-time-repack, -thp --transparent-huge-pages
         -dio --direct-io, -ndio --no-direct-io, -cb --cont-batching, -nocb --no-cont-batching, --perf, --no-perf
@@ -55,7 +55,7 @@ IGNORED = {
         -no-fug --no-fused-up-gate, -no-mmad --no-fused-mul-multiadd, -mqkv --merge-qkv
         -muge --merge-up-gate-experts, -gr --graph-reuse, -no-gr --no-graph-reuse, -rcache --rope-cache
         -khad --k-cache-hadamard, -vhad --v-cache-hadamard, --defer-experts, --prefetch-experts
-        --sleep-idle-seconds N
+        --sleep-idle-seconds N, --cpu-strict 0|1, --cpu-strict-batch 0|1
     """),
     "all requests share one KV cache, which reuses any prefix to the exact token": _flags("""
         -no-kvu --no-kv-unified, --kv-unified-per-slot N, -sps --slot-prompt-similarity X
@@ -76,10 +76,11 @@ IGNORED = {
         --prio-batch-draft N, --poll-draft N, --poll-batch-draft N, -lcs --lookup-cache-static FILE
         -lcd --lookup-cache-dynamic FILE, -mtp --multi-token-prediction, -no-mtp --no-multi-token-prediction
     """),
+    "the model's own template is used, or the one that --chat-template gives": _flags("--no-jinja"),
     "the log and the chat page have one form": _flags("""
         --log-colors [on|off|auto], --log-format FORMAT, --log-prefix, --no-log-prefix, --log-timestamps
         --no-log-timestamps, --tags LIST, --path FOLDER, --ui-config --webui-config JSON
-        --ui-config-file --webui-config-file FILE, --ui --webui [NAME], --no-ui --no-webui, --send-done
+        --ui-config-file --webui-config-file FILE, --send-done
     """),
     "they adjust something that is absent": _flags("""
         --no-mmproj --no-mmproj-auto, --mmproj-auto, --image-min-tokens N, --image-max-tokens N, --media-path FOLDER
@@ -120,9 +121,9 @@ REFUSED = {
         _unless("--cfg-scale X", "1"),
         *_flags("""
             --cfg-* [VALUE], --allowlist-* [VALUE], --banned-string-file FILE, -spf --system-prompt-file FILE
-            --spm-infill
         """),
     ],
+    "embeddings have length 1; scale them in the client": [_unless("--embd-normalize N", "2")],
     "one server runs one text model, named by -m or -hf": _flags("""
         -mu --model-url URL, -dr --docker-repo [NAME], --models-dir FOLDER, --models-preset FILE, -mm --mmproj FILE
         -mmu --mmproj-url URL, -mv --model-vocoder FILE, -hfv -hfrv --hf-repo-v REPO, -hffv --hf-file-v FILE

@@ -32,16 +32,16 @@ def help_text(command: "Command", groups: "Groups") -> str:
     return "\n".join(lines)
 
 
-def shown_default(flag: "Flag") -> str | None:
+def meaning(flag: "Flag") -> str:
     if not flag.value_name or flag.default is None:
-        return None
-    return ",".join(map(str, flag.default)) if isinstance(flag.default, list | tuple) else str(flag.default)
+        return flag.help
+    default = ",".join(map(str, flag.default)) if isinstance(flag.default, list | tuple) else flag.default
+    return f"{flag.help} (default: {default})"
 
 
 def _flag_lines(flag: "Flag", width: int) -> list[str]:
     left = f"  {', '.join(flag.spellings)} {flag.value_name}".rstrip()
-    default = shown_default(flag)
-    lines = _indented(flag.help if default is None else f"{flag.help} (default: {default})", _HELP_COLUMN, width)
+    lines = _indented(meaning(flag), _HELP_COLUMN, width)
     if len(left) + 2 > _HELP_COLUMN:
         return [left, *lines]
     return [left + lines[0][len(left) :], *lines[1:]]

@@ -71,6 +71,6 @@ class Tensors:
     def _take(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
         tensor = self._find(name)
         if tensor.shape != shape:
-            raise damaged(self._path, f"the tensor {name} has the shape {tensor.shape} where {shape} is expected")
+            raise damaged(tensor.path, f"the tensor {name} has the shape {tensor.shape} where {shape} is expected")
         self._taken.add(name)
         return tensor

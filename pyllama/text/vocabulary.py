@@ -54,7 +54,8 @@ class Vocabulary:
         model = self.value("model", str)
         if model not in ("gpt2", "llama"):
             raise ModelError(
-                f"the tokenizer {brief(model)} ({_PREFIX}model) is not supported; only gpt2 (BPE) and llama (SPM) are"
+                f"the tokenizer {brief(model)} ({_PREFIX}model) is not supported, only gpt2 (BPE) and llama (SPM); "
+                "choose another model"
             )
         self.kind: Literal["bpe", "spm"] = "bpe" if model == "gpt2" else "spm"
         self.spellings: list[str] = self.array("tokens", str)

@@ -32,6 +32,6 @@ def test_failures_leave_no_traceback(capsys, monkeypatch, error, status, said):
     def fail(argv):
         raise error
 
-    monkeypatch.setattr(importlib.import_module("pyllama.cli.serve"), "main", fail)
-    assert main(["serve"]) == status
+    monkeypatch.setattr(importlib.import_module("pyllama.cli.convert"), "main", fail)
+    assert main(["convert"]) == status
     assert capsys.readouterr().err == said

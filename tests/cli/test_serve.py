@@ -1,9 +1,9 @@
 import io
+import json
 import logging
-import math
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -11,14 +11,13 @@ from pathlib import Path
 import openai
 import pytest
 
-from pyllama.cli import serve
+from pyllama import __version__
+from pyllama.cli import loading
 from pyllama.cli.main import main
 from pyllama.cli.progress import load_progress
-from pyllama.cli.serve_flags import COMMAND, engine_config, sampling_changes
-from pyllama.engine.config import EngineConfig
 from pyllama.errors import ModelError
 from pyllama.modelfile import resolve_model
-from tests.support.http import Client, finish, server_process
+from tests.support.http import Client, server_process
 from tests.support.tiny_models import write_model
 
 ROOT = Path(__file__).parents[2]
@@ -32,71 +31,102 @@ def tiny(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "line",
-    [
-        "-m a.gguf -c 65536 -t 96 -tb 128 -b 4096 -ub 1024 -np 1 -ctk q8_0 -ctv f16 --no-mmap --jinja",
-        "--model a.gguf --ctx-size 65536 --threads 96 --threads-batch 128 --batch-size 4096 --ubatch-size 1024 "
-        "--parallel 1 --cache-type-k q8_0 --cache-type-v f16 --no-mmap",
-    ],
-)
-def test_engine_flags(line):
-    assert engine_config(COMMAND.parse(line.split())) == EngineConfig(
-        context=65536,
-        threads=96,
-        threads_batch=128,
-        batch=4096,
-        ubatch=1024,
-        parallel=1,
-        cache_type_k="q8_0",
-        mmap=False,
-    )
-
-
-def test_automatic_values():
-    assert engine_config(COMMAND.parse(["-c", "0", "-t", "-1", "-np", "-1"])) == EngineConfig()
-
-
-def test_sampling_flags():
-    line = "--temp 0 --min-p 0.1 -s 3 -l 5+1.5 -l 6-inf -l 7-2 --ignore-eos"
-    biases = {5: 1.5, 6: -math.inf, 7: -2}
-    expected = {"temperature": 0, "min_p": 0.1, "seed": 3, "logit_bias": biases, "ignore_eos": True}
-    assert sampling_changes(COMMAND.parse(line.split())) == expected
-
-
-def test_the_docs_list_every_spelling():
-    page = (ROOT / "docs/server.md").read_text().replace("`", " ").split()
-    spellings = {spelling for group in COMMAND.groups.values() for flag in group for spelling in flag.spellings}
-    assert spellings - set(page) == set()
-
-
-@pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ([], "no model was named"),
-        (["-m", "absent.gguf"], "absent.gguf"),
-        (["-m", __file__], "test_serve.py"),
-        (["-m", "TINY", "-ctk", "q4_0"], "-ctk takes f16 or q8_0"),
-        (["-m", "TINY", "-l", "9999+1"], "9999"),
-        (["-m", "TINY", "-l", "5"], "signed bias"),
+        (["-m", ""], "no model was named"),
+        (["-l", "9999+1"], "9999"),
+        (["-r", "x" * 20000], "stop"),
+        (["--grammar", "root ::= other"], "--grammar"),
+        (["--grammar", "root ::= <[9999]>"], "grammar"),
+        (["-j", '{"type": "novel"}'], "--json-schema"),
+        (["-j", "{}", "--grammar", 'root ::= "a"'], "give only one"),
+        (["--chat-template", "llama9"], "llama9"),
+        (["--chat-template", "{% if %}"], "chat cannot work with these flags"),
+        (["--chat-template-kwargs", '{"enable_thinking": "no"}'], "enable_thinking"),
+        (
+            ["--reasoning-tokens", "<a>,</a>", "--reasoning-budget", "9", "--reasoning-budget-message", "</a>"],
+            "budget message",
+        ),
+        (["-C", "1" + "0" * 2000], "CPU"),
+        (["--log-file", "/"], "--log-file"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_start_is_one_sentence(capsys, tiny, flags, words):
-    assert main(["serve", "--port", "0", *(str(tiny) if flag == "TINY" else flag for flag in flags)]) == 1
+def test_a_bad_setting_is_one_sentence_before_the_weights(monkeypatch, capsys, tiny, flags, words):
+    monkeypatch.setattr("pyllama.engine.runner.load_weights", lambda *_, **__: pytest.fail("weights were read"))
+    assert main(["serve", "--port", "0", "-m", str(tiny), *flags]) == 1
     said = capsys.readouterr().err.splitlines()[-1]
     assert said.startswith("pyllama: ") and words in said
 
 
+def test_flags_reach_the_replies(serving, tiny):
+    def use(client):
+        reply = client.post("/completion", {"prompt": "x"}).json()
+        settings = reply["generation_settings"]
+        assert (reply["model"], reply["tokens_predicted"]) == ("tiny é.gguf", 3)
+        assert (settings["top_k"], settings["top_p"], settings["min_p"]) == (40, 0.8, 0.05)  # flag, file, built in
+        assert client.post("/completion", {"prompt": "x y z"}).json()["timings"]["cache_n"] == 0
+
+    serving(use, "-m", tiny, "--top-k", 40, "-n", 3, "--ignore-eos", "--no-cache-prompt")
+
+
+def test_flags_reach_chat(serving, tiny):
+    body = {"messages": [{"role": "user", "content": "Hi"}]}
+
+    def use(client):
+        assert client.post("/apply-template", body).json()["prompt"] == "Hi 5 False high"
+        reply = client.post("/v1/chat/completions", body).json()
+        assert (reply["model"], json.loads(reply["choices"][0]["message"]["content"])) == ("b", "yes")
+
+    template = "{{ messages[0].content }} {{ n }} {{ enable_thinking }} {{ reasoning_effort }}"
+    flags = "-rea", "off", "--reasoning-effort", "high", "-a", "b,a", "-j", '{"const": "yes"}'
+    serving(use, "-m", tiny, "--chat-template", template, "--chat-template-kwargs", '{"n": 5}', *flags)
+
+
+def test_the_log_tells_the_start_and_no_key(serving, tiny, tmp_path):
+    def use(client):
+        assert client.get("/llm/props").status == 401 and client.get("/llm/health").status == 200
+
+    serving(
+        use, "-m", tiny, "-ngl", 9, "--api-key", "s3cr3t", "--api-prefix", "/llm", "-v", "--log-file", tmp_path / "log"
+    )
+    log = (tmp_path / "log").read_text()
+    for words in ("WARNING ignoring -ngl", __version__, "llama", "KV", "template: the model's own", "at http://127."):
+        assert words in log
+    assert "s3cr3t" not in log
+
+
+@pytest.mark.parametrize(
+    ("flags", "levels"), [("", {"INFO", "WARNING"}), ("-lv 2", {"WARNING"}), ("-lv 1", set()), ("--log-disable", set())]
+)
+def test_verbosity(caplog, capsys, flags, levels):
+    assert main(["serve", "--port", "0", "-ngl", "9", *flags.split()]) == 1
+    assert {record.levelname for record in caplog.records} == levels
+    assert "no model was named" in capsys.readouterr().err
+
+
+def test_the_reason_for_a_failed_start_is_added_to_the_log_file(tmp_path):
+    (tmp_path / "log").write_text("earlier\n")
+    assert main(["serve", "--port", "0", "-m", "absent\x1b.gguf", "-lv", "1", "--log-file", str(tmp_path / "log")]) == 1
+    earlier, last = (tmp_path / "log").read_text().splitlines()
+    assert earlier == "earlier" and last.endswith("ERROR absent␛.gguf does not exist; check the path")
+
+
 def test_the_port_is_open_while_loading_and_sigterm_ends_the_load(monkeypatch, caplog, tiny):
-    real, replies = serve.Engine, []
+    real, replies = loading.Engine, []
 
-    def on_load(done, total):
-        url = next(record.args[0] for record in caplog.records if record.msg.startswith("listening"))
-        replies.append(Client(url).get("/health"))
-        os.kill(os.getpid(), signal.SIGTERM)
+    def engine(headers, config, report):
+        def on_load(done, total):
+            report(done, total)
+            if 2 * done > total:
+                replies.append(Client(re.search(r"listening on (\S+)", caplog.text)[1]).get("/health"))
+                os.kill(os.getpid(), signal.SIGTERM)
 
-    monkeypatch.setattr(serve, "Engine", lambda path, config, _: real(path, config, on_load))
+        return real(headers, config, on_load)
+
+    monkeypatch.setattr(loading, "Engine", engine)
     assert main(["serve", "-m", str(tiny), "--port", "0"]) == 0
-    assert "still loading" in replies[0].error(503, "unavailable_error")
+    assert 0.5 < json.loads(replies[0].body)["error"]["progress"] < 1 and replies[0].status == 503
     assert "ready" not in caplog.text
 
 
@@ -112,22 +142,6 @@ def test_load_progress(monkeypatch, caplog, terminal):
     tenths = [f"loaded {percent}% of 100 MiB" for percent in range(10, 101, 10)]
     assert caplog.messages == ["loading m.gguf", *([] if terminal else tenths)]
     assert ("100.0/100.0 MiB" in screen.getvalue()) == terminal
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_flags_reach_replies_and_a_signal_ends_the_server_cleanly(tiny, number):
-    with server_process("-m", tiny, "-t", 1, "--top-k", 40, "-n", 3, "--ignore-eos") as (process, client):
-        reply = client.post("/completion", {"prompt": "x"}).json()
-        settings = reply["generation_settings"]
-        assert (reply["model"], reply["tokens_predicted"]) == ("tiny é.gguf", 3)
-        assert (settings["top_k"], settings["top_p"], settings["min_p"]) == (40, 0.8, 0.05)  # flag, file, built in
-
-        running = client.send("POST", "/completion", {"prompt": "x", "n_predict": -1, "stream": True})
-        running.sock.recv(1, socket.MSG_PEEK)  # waits for the reply to begin
-        process.send_signal(number)
-        assert "shutting down" in finish(running).events()[-1]["error"]["message"]
-        assert process.wait(30) == 0
-        assert "Traceback" not in process.stderr.read()
 
 
 def test_a_real_model_answers_through_the_openai_package():

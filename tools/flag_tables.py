@@ -1,0 +1,50 @@
+"""Writes the tables of docs/flags.md from the commands' own. Run it after changing a flag."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pyllama.cli.chat import CONVERSATION, ORDERS
+from pyllama.cli.flags import Flag, Groups
+from pyllama.cli.serve_flags import COMMAND
+from pyllama.cli.usage import meaning
+
+PAGE = Path(__file__).parents[1] / "docs/flags.md"
+
+
+def updated(page: str) -> str:
+    """The page with each part between `<!-- NAME -->` and `<!-- end -->` written anew."""
+    irregular = [(f"`{name}`", f"`{flag}`") for name, flag in (COMMAND.variables or {}).items()]
+    parts = {
+        "serve": "\n\n".join(f"### {heading}\n\n{_flags(flags)}" for heading, flags in COMMAND.groups.items()),
+        "ignored": _reasons(COMMAND.ignored),
+        "refused": _reasons(COMMAND.refused),
+        "variables": _table("Variable", "Flag", irregular),
+        "chat": _flags(CONVERSATION),
+        "commands": _table("Command", "Meaning", [(f"`{name}`", _text(text)) for name, text in ORDERS.items()]),
+    }
+    return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- end -->", page)
+
+
+def _flags(flags: Sequence[Flag]) -> str:
+    return _table("Flag", "Meaning", [(f"`{flag.usage}`", _text(meaning(flag))) for flag in flags])
+
+
+def _reasons(groups: Groups) -> str:
+    def named(flag: Flag) -> str:
+        return f"`{' '.join(flag.spellings)}`" + (f" ({flag.help})" if flag.help else "")
+
+    return _table("Why", "Flags", [(_text(why), ", ".join(map(named, flags))) for why, flags in groups.items()])
+
+
+def _text(text: str) -> str:
+    return re.sub(r"[\\*<]", r"\\\g<0>", text)
+
+
+def _table(left: str, right: str, rows: Iterable[tuple[str, str]]) -> str:
+    lines = ["| " + " | ".join(cell.replace("|", r"\|") for cell in row) + " |" for row in rows]
+    return "\n".join([f"| {left} | {right} |", "|---|---|", *lines])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated(PAGE.read_text()))
