@@ -28,11 +28,12 @@ __all__ = [
     "PyllamaError",
     "RequestError",
     "Stream",
+    "ToolCall",
     "__version__",
 ]
 
 if TYPE_CHECKING:
-    from pyllama.llm import LLM, Completion, Stream
+    from pyllama.llm import LLM, Completion, Stream, ToolCall
 else:
 
     def __getattr__(name: str) -> object:

@@ -125,6 +125,8 @@ class Engine:
             if loop is None or loop.error:
                 raise EngineError(str(loop.error) if loop else "the model is closed")
             yield loop
+            if self._loop is None:  # a signal handler or a finalizer on this very thread closed it meanwhile
+                raise EngineError("the model is closed")
 
     def _cancel(self, generation: Generation) -> None:
         if loop := self._loop:

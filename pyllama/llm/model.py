@@ -1,0 +1,177 @@
+"""A loaded model, and the ways to ask it."""
+
+import asyncio
+import os
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from numbers import Number
+from typing import Any, Self, TypeVar, Unpack, overload
+
+import numpy as np
+
+from pyllama.engine.config import EngineConfig
+from pyllama.engine.embedding import Pooling, Vectors
+from pyllama.engine.engine import Engine
+from pyllama.engine.headers import Headers
+from pyllama.errors import RequestError
+from pyllama.llm.completion import Completion
+from pyllama.llm.options import (
+    ChatKeywords,
+    Job,
+    Messages,
+    Options,
+    Prompt,
+    Settings,
+    chat_job,
+    check_names,
+    text_job,
+    tokens_of,
+)
+from pyllama.llm.stream import Stream
+from pyllama.modelfile import resolve_model
+
+Prompts = list[str] | Sequence[Sequence[int]]
+
+# A batch keeps this many requests for each slot in the engine: enough to fill the slots, too few to fill the queue.
+_AHEAD = 4
+
+T = TypeVar("T")
+Started = TypeVar("Started")
+
+
+class LLM:
+    """A loaded model. Any number of threads and tasks may share it, and their requests are computed together.
+
+    `model` is a GGUF file, the first shard of one, or a folder of safetensors; or else `hf_repo` names a Hugging Face
+    repository as "owner/name[:quant]". `on_load(done_bytes, total_bytes)` follows the load, and may raise to end it.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        hf_repo: str | None = None,
+        hf_file: str | None = None,
+        chat_template: str | None = None,
+        on_load: Callable[[int, int], None] | None = None,
+        **settings: Unpack[Settings],
+    ) -> None:
+        check_names(settings, Settings.__annotations__)
+        config = EngineConfig(**settings)
+        config = replace(config, batch=config.ubatch)  # `batch` only caps `ubatch`, for llama-server's command lines
+        headers = Headers(resolve_model(model, hf_repo=hf_repo, hf_file=hf_file), chat_template)
+        self._engine = Engine(headers, config, on_load)
+        self._close = weakref.finalize(self, self._engine.close)
+        self._ahead = _AHEAD * config.parallel
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._engine.context
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion: ...
+    @overload
+    def generate(self, prompt: Prompts, **options: Unpack[Options]) -> list[Completion]: ...
+    def generate(self, prompt: Prompt | Prompts, **options: Unpack[Options]) -> Completion | list[Completion]:
+        """Continues a text, in which control tokens are recognised, or token ids; or each in a list of them."""
+        return self._answer(partial(text_job, self._engine, options), prompt, Number)
+
+    @overload
+    def chat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **options: Unpack[ChatKeywords]) -> list[Completion]: ...
+    def chat(
+        self, messages: Messages | Sequence[Messages], **options: Unpack[ChatKeywords]
+    ) -> Completion | list[Completion]:
+        """Answers a conversation of OpenAI-shaped messages, or each in a list of them."""
+        return self._answer(partial(chat_job, self._engine, options), messages, Mapping | str)
+
+    async def agenerate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """`generate` for asyncio. Cancelling the task cancels the reply."""
+        return await (await asyncio.to_thread(self.stream, prompt, **options)).aresult()
+
+    async def achat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Completion:
+        """`chat` for asyncio. Cancelling the task cancels the reply."""
+        return await (await asyncio.to_thread(self.stream_chat, messages, **options)).aresult()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """`generate`, piece by piece. The work starts at once."""
+        return self._start(text_job(self._engine, options, prompt))
+
+    def stream_chat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Stream:
+        """`chat`, piece by piece. The work starts at once."""
+        return self._start(chat_job(self._engine, options, messages))
+
+    def embed(self, prompt: Prompt | Prompts, *, pooling: Pooling | None = None, normalize: bool = True) -> Vectors:
+        """A vector for one text, and a row for each in a list. The pooling "none" gives a row for each token."""
+        batch = _as_batch(prompt, Number)
+        if batch is not None and pooling == "none":
+            raise RequestError('the pooling "none" takes one text at a time')
+        prompts = [tokens_of(self._engine, each) for each in ([prompt] if batch is None else batch)]
+        start = partial(self._engine.embed, pooling=pooling, normalize=normalize)
+        with closing(self._in_turn(prompts, start, lambda future: future.cancel())) as futures:
+            rows = np.concatenate([np.empty((0, self._engine.spec.width), np.float32), *(f.result() for f in futures)])
+        return rows[0] if batch is None and pooling != "none" else rows
+
+    def tokenize(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+        """`add_special` adds BOS and EOS if the model wants them. Without `parse_special`, control tokens are text."""
+        return self._engine.tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, tokens: Iterable[int], *, special: bool = True) -> str:
+        """Without `special`, control tokens are left out."""
+        return self._engine.tokenizer.decode(tokens, special=special)
+
+    def close(self) -> None:
+        """Cancels the running replies and frees the model's memory. Closing twice is harmless."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, job: Job) -> Stream:
+        return Stream(self, self._engine, job)
+
+    def _answer(self, prepare: Callable[[Any], Job], given: Any, part: Any) -> Completion | list[Completion]:
+        batch = _as_batch(given, part)
+        if batch is None:
+            return self._start(prepare(given)).result()
+        jobs = []
+        for index, item in enumerate(batch):  # a bad last one must not waste hours of work on the others
+            try:
+                jobs.append(prepare(item))
+                self._engine.check(jobs[-1].request)
+            except RequestError as error:
+                error.add_note(f"in item {index} of the batch")
+                raise
+        with closing(self._in_turn(jobs, self._start, Stream.close)) as streams:
+            return [stream.result() for stream in streams]
+
+    def _in_turn(
+        self, items: Iterable[T], start: Callable[[T], Started], cancel: Callable[[Started], object]
+    ) -> Generator[Started, None, None]:
+        """Gives each started item while the next few are under way. Closing the generator cancels those."""
+        started: deque[Started] = deque()
+        try:
+            for item in items:
+                started.append(start(item))
+                if len(started) == self._ahead:
+                    yield started[0]
+                    started.popleft()
+            yield from started
+        finally:
+            for each in started:
+                cancel(each)
+
+
+def _as_batch(given: Any, part: Any) -> Sequence[Any] | None:
+    """None if it is one request: anything but a list, or a list of tokens or messages, which are of the type `part`."""
+    is_list = isinstance(given, list | tuple) or (isinstance(given, np.ndarray) and given.ndim > 0)
+    return given if is_list and not (len(given) and isinstance(given[0], part)) else None
