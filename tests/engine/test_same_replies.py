@@ -1,15 +1,13 @@
 """Tokens and log-probs are bit-identical however the real engine comes to compute them."""
 
 import functools
-import threading
 
 import pytest
 
 from pyllama.engine import engine as engine_module
 from pyllama.engine.speculation import DraftCost
 from pyllama.errors import BusyError
-from tests.support.replies import Reply, ask, open_engine, random_prompt
-from tests.support.scripted_engine import PATIENCE
+from tests.support.replies import Reply, ask, open_engine, random_prompt, together
 from tests.support.tiny_models import Q8_0
 
 PROMPT, LENGTH = random_prompt("prompt", 250), 80  # the reply crosses a page and a chunk of attention
@@ -27,17 +25,6 @@ def alone(start):
         reply = ask(engine, PROMPT, LENGTH)
     assert reply.cached == 0 and len(set(reply.ids)) > 20
     return reply.tokens
-
-
-def together(engine, submit):
-    """What `submit` gives, called while the engine's thread is held, so that the schedule is always the same."""
-    held, release = threading.Event(), threading.Event()
-    engine._loop.post(lambda _: (held.set(), release.wait(PATIENCE)))
-    assert held.wait(PATIENCE)
-    try:
-        return submit()
-    finally:
-        release.set()
 
 
 def test_in_a_crowd(start, alone):

@@ -1,6 +1,7 @@
 """Requests to a real Engine, and replies in a form that compares bit for bit."""
 
 import queue
+import threading
 from contextlib import closing
 
 from pyllama.engine.config import EngineConfig
@@ -40,3 +41,14 @@ class Reply:
 
 def ask(engine, prompt, length, **sampling):
     return Reply(engine, prompt, length, **sampling).wait()
+
+
+def together(engine, submit):
+    """What `submit` gives, called while the engine's thread is held, so that the schedule is always the same."""
+    held, release = threading.Event(), threading.Event()
+    engine._loop.post(lambda _: (held.set(), release.wait(PATIENCE)))
+    assert held.wait(PATIENCE)
+    try:
+        return submit()
+    finally:
+        release.set()
