@@ -15,7 +15,7 @@ def text(path: Path) -> str:
 
 def sizes(path: Path) -> dict[str, int]:
     """The bytes in each line of the form `Node 0 MemFree: 12 kB` or `active_file 12288`."""
-    lines = re.findall(r"([\w()]+):? +([0-9]+)( kB)?$", text(path), re.MULTILINE)
+    lines = re.findall(r"([\w()]+):?[ \t]+([0-9]+)( kB)?$", text(path), re.MULTILINE)
     return {name: int(number) << (10 if unit else 0) for name, number, unit in lines}
 
 

@@ -44,7 +44,7 @@ def plan_threads(
     if isolate:
         here = next((cpu for cpu in generating if cpu.id == topology.current_cpu), generating[0]).node
         generating = [cpu for cpu in generating if cpu.node == here]
-        reading = [cpu for cpu in reading if cpu.node == here] or generating
+        reading = [cpu for cpu in reading if cpu.node == here] or reading
     size, too_many = _team_size(topology, generating, threads, "-t")
     batch_size, too_many_batch = _team_size(topology, reading, threads_batch or threads, "-tb")
 
