@@ -5,7 +5,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*.* csrc/*/*.* pyllama/native/*.pyx pyllama/native/*.pxd)
 CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp)
 
-.PHONY: build serve test lint format clean
+.PHONY: build serve test test-numa lint format clean
 
 build: $(VENV)/.built
 
@@ -14,6 +14,9 @@ serve: build
 
 test: build
 	$(BIN)/pytest $(ARGS)
+
+test-numa: build
+	$(BIN)/pytest tests/two_nodes/check.py
 
 lint: build
 	$(BIN)/ruff check .
