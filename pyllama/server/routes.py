@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pyllama.server import (
     anthropic,
     embeddings,
+    metrics,
     native,
     openai_chat,
     openai_completions,
     page,
     responses,
+    slots,
     status,
     tokens,
     wire,
@@ -57,4 +59,7 @@ ROUTES = [
     Route("POST", "/v1/messages/count_tokens", in_thread(anthropic.count_tokens), error_body=anthropic.error_body),
     Route("POST", "/v1/embeddings", embeddings.openai_embeddings, needs=("embeddings", "--embeddings")),
     Route("POST", "/embeddings /embedding", embeddings.native_embeddings, needs=("embeddings", "--embeddings")),
+    Route("GET", "/slots", slots.listing, needs=("slots", "--slots")),
+    Route("POST", "/slots/*", slots.act, needs=("slot_save_path", "--slot-save-path")),
+    Route("GET", "/metrics", metrics.metrics, needs=("metrics", "--metrics")),
 ]
