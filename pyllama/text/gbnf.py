@@ -25,13 +25,15 @@ def gbnf_to_lark(text: str) -> tuple[str, tuple[str, ...]]:
     """The Lark text, and the tokens that the grammar names by their spelling. Raises ValueError."""
     reader = _Reader(text)
     reader.read_rules()
-    uses = {"root": reader.uses.get("root", set())}
-    for name in (reached := ["root"]):
-        if name not in reader.bodies:
+    uses: dict[str, set[str]] = {}
+    pending = ["root"]
+    while pending:
+        if (name := pending.pop()) not in reader.bodies:
             raise ValueError(f"the rule {name} is not defined")
-        uses[name] = reader.uses[name]
-        reached += sorted(uses[name].difference(reached)) if uses[name] else []
-    lines = [f"start: {reader.label('root')}", *(f"{reader.label(name)}: {reader.bodies[name]}" for name in reached)]
+        if name not in uses:
+            uses[name] = reader.uses[name]
+            pending += sorted(uses[name])
+    lines = [f"start: {reader.label('root')}", *(f"{reader.label(name)}: {reader.bodies[name]}" for name in uses)]
     source = "\n".join(lines)
     # Labels are the only place where this letter occurs: every character of the grammar is written as a number.
     return source.replace("q", "Q") if "<[" not in source and _is_regular(uses) else source, tuple(reader.tokens)

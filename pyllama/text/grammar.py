@@ -1,7 +1,10 @@
 """What a reply may be: a grammar for its answer, and the tags and the budget of the reasoning before it."""
 
+import functools
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
@@ -15,13 +18,24 @@ from pyllama.text.gbnf import gbnf_to_lark
 
 MAX_GRAMMAR_BYTES = 1 << 20
 MAX_SCHEMA_DEPTH = 100  # of its JSON; llguidance's reader stops at 128
+MAX_COMPILE_SECONDS = 20
 MAX_THINKING_CHARACTERS = 4096  # of a tag or the budget message
 
 # A recursive GBNF grammar is parsed by the character, so one mask takes many more items than llguidance expects.
-LIMITS = LLParserLimits(step_max_items=5_000_000, verbose_errors=False)
+LIMITS = LLParserLimits(max_items_in_row=20_000, step_max_items=5_000_000, verbose_errors=False)
 
 # Enough for any indented layout. Without a bound, a model that is refused its next word can write blanks for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t]|\r?\n[ \t]{0,40}", "json_allow_general_unicode_escapes": True}
+
+# llguidance follows references by recursion, and a long chain of them overflows the stack and kills the process.
+# So a grammar that has room for one is first compiled in a child, on a smaller stack than any thread here has.
+_SAFE_BYTES = 1 << 15
+_SAFE_LEVELS = 150  # each level of recursion needs a bracket or a line of its own
+_TRIAL = """
+import sys, threading, llguidance
+threading.stack_size(1 << 20)
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.buffer.read().decode()]).start()
+"""
 
 
 @dataclass(frozen=True)
@@ -68,12 +82,17 @@ class Grammar:
 
     def definition(self, ids: Sequence[int]) -> str:
         """For llguidance, given the ids of `tokens`."""
-        return LLMatcher.grammar_from_lark(self._with_numbers(ids))
+        # Forcing works out all the text that a grammar dictates, however long, and would do so on the engine's thread.
+        return LLMatcher.grammar_from_lark(self._with_numbers(ids) + '\n%llguidance {"no_forcing": true}')
 
     def refusal(self, reason: str) -> RequestError:
         """From one of llguidance's messages, which go on to quote the grammar."""
-        first_line = re.sub(r"^at \d+\(\d+\): ", "", reason.strip()).partition("\n")[0]
-        return RequestError(f"{self.field} cannot be enforced: {first_line[:300]}")
+        if reason.startswith("NoExtension"):
+            reason = "no text fits it"
+        sentence = " ".join(re.sub(r"^(at )?(\d+\(\d+\): )+|\n\s*\d+ \|(?s:.*)|\n<(?s:.*)", "", reason).split())
+        sentence = re.sub(r"(?<=regex parse error:).* error:", "", sentence)
+        sentence = sentence.removeprefix("failed to compile JSON schema: ").partition(". Enable ")[0]
+        return RequestError(f"{self.field} cannot be enforced: {sentence[:300]}")
 
     def _with_numbers(self, numbers: Sequence[int]) -> str:
         source = self.source
@@ -83,10 +102,23 @@ class Grammar:
 
     def _checked(self) -> Self:
         definition = self.definition([0] * len(self.tokens))
+        small = len(self.source) <= _SAFE_BYTES and sum(map(self.source.count, "([{\n")) <= _SAFE_LEVELS
+        if not small and (fault := _fault_in_trial(definition)):
+            raise self.refusal(fault)
         failed, messages = LLMatcher.validate_grammar_with_warnings(definition, limits=LIMITS)
         if failed:
             raise self.refusal(messages[0])
         return self
+
+
+@functools.lru_cache(maxsize=32)  # an agent sends the same tools with every request
+def _fault_in_trial(definition: str) -> str | None:
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        trial = subprocess.run(command, input=definition.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return f"it takes more than {MAX_COMPILE_SECONDS} seconds to compile"
+    return "its references are nested too deeply" if trial.returncode < 0 else None
 
 
 def json_rule(schema: Mapping[str, Any] | bool, field: str = "json_schema") -> str:

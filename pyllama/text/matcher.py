@@ -1,5 +1,6 @@
 """A grammar, followed token by token by llguidance."""
 
+import re
 import threading
 import weakref
 from collections.abc import Collection, Sequence
@@ -9,11 +10,12 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from pyllama.errors import RequestError
 from pyllama.text.grammar import LIMITS, Grammar
 from pyllama.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # starts the tokens that llguidance is not to take for text
+_TAG = re.compile(rb"<.+>|\[\w+\]")
+_LONGEST_TAG = 64
 
 _Table = tuple[LLTokenizer, dict[int, int]]  # and the token for each single byte
 _tables: weakref.WeakKeyDictionary[Tokenizer, dict[bool | frozenset[int], _Table]] = weakref.WeakKeyDictionary()
@@ -54,6 +56,7 @@ class Matcher:
         if not tokenizer.end_ids:
             raise grammar.refusal("the model has no token that ends a reply")
         self._grammar = grammar
+        self._spelling = spelling
         self._size = tokenizer.size
         self._end_ids = tokenizer.end_ids
         table, self._bytes = _table(spelling)
@@ -105,7 +108,16 @@ class Matcher:
         allowed[list(ends)] = list(ends.values())
         if not allowed.any():
             raise self._grammar.refusal("no token of this model can continue the reply")
+        if np.count_nonzero(allowed) <= _LONGEST_TAG:
+            self._prefer_tag(allowed)
         return allowed
+
+    def _prefer_tag(self, allowed: NDArray[np.bool_]) -> None:
+        """If all that may come is a tag's own token or a part of its text, only the token: the model knows no other."""
+        pieces = {token: self._spelling.piece(token) for token in allowed.nonzero()[0].tolist()}
+        longest = max(pieces.values(), key=len)
+        if _TAG.fullmatch(longest) and all(piece and longest.startswith(piece) for piece in pieces.values()):
+            allowed[[token for token, piece in pieces.items() if piece != longest]] = False
 
     def _allows(self, tokens: Sequence[int]) -> bool:
         count = 0 if self.finished else self._matcher.validate_tokens(list(tokens))
@@ -122,20 +134,15 @@ def _table(spelling: Spelling) -> _Table:
         tables = _tables.setdefault(spelling.tokenizer, {})
         key = spelling.special or False
         if key not in tables:
-            # Through a proxy, or the table would keep its own key alive.
-            tables[key] = _build_table(Spelling(weakref.proxy(spelling.tokenizer), key))
+            tables[key] = _build_table(spelling)
         return tables[key]
 
 
 class _Source(SimpleNamespace):
-    """What TokenizerWrapper reads. Where a grammar dictates the text, llguidance calls it for the usual tokens."""
+    """What TokenizerWrapper reads."""
 
     def __call__(self, text: str) -> list[int]:
-        spelling: Spelling = self.spelling
-        try:
-            return spelling.tokens(text)
-        except RequestError:  # then llguidance merely masks
-            return []
+        return []  # only forcing needs text tokenized, and that is off
 
 
 def _build_table(spelling: Spelling) -> _Table:
@@ -145,9 +152,7 @@ def _build_table(spelling: Spelling) -> _Table:
         if not piece or _SPECIAL in piece:
             pieces[token] = _SPECIAL + ((not piece and tokenizer.piece(token, True)) or b"<[%d]>" % token)
     # Its end token is one of our own making, so that the model's remain tokens that a grammar may name.
-    source = _Source(
-        spelling=spelling, tokens=[*pieces, _SPECIAL + b"<end>"], eos_token_id=len(pieces), bos_token_id=None
-    )
+    source = _Source(tokens=[*pieces, _SPECIAL + b"<end>"], eos_token_id=len(pieces), bos_token_id=None)
     return LLTokenizer(TokenizerWrapper(source)), {
         text[0]: token for token, text in enumerate(pieces) if len(text) == 1
     }

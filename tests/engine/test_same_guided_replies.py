@@ -1,0 +1,55 @@
+"""Samplers with a memory, grammars and budgets give the same reply however the real engine schedules it."""
+
+import queue
+
+import pytest
+
+from pyllama.engine.request import Done, Failed, Request, Token
+from pyllama.engine.sampling import Sampling
+from pyllama.engine.speculation import DraftCost
+from pyllama.errors import RequestError
+from pyllama.text.grammar import Grammar, Thinking
+from tests.support.replies import open_engine, random_prompt, together
+
+REPEATS = {"repeat_penalty": 1.1, "dry_multiplier": 0.1, "xtc_probability": 0.3, "typical_p": 0.98}
+GUIDED = {"grammar": Grammar.gbnf("root ::= [ab]{200}"), "thinking": Thinking(inside=True, budget=5)}
+
+
+def submit(engine, prompt, **fields):
+    events = queue.SimpleQueue()
+    engine.submit(Request(prompt=prompt, max_tokens=80, **fields), events.put)
+    return events
+
+
+def collect(events):
+    tokens = []
+    while not isinstance(event := events.get(), Done | Failed):
+        tokens += [event] if isinstance(event, Token) else []
+    return tokens, event
+
+
+@pytest.mark.parametrize("settings", [REPEATS, {"mirostat": 2}])
+def test_alone_with_drafts_and_after_preemption(tiny_file, monkeypatch, settings):
+    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])  # without a clock
+    prompt, fields = random_prompt("prompt", 250), {"sampling": Sampling(seed=1, **settings), **GUIDED}
+    with open_engine(tiny_file("llama")) as engine:
+        alone, _ = collect(submit(engine, prompt, **fields))
+    assert set("".join(token.text for token in alone).partition("</think>")[2].strip()) == {"a", "b"}
+
+    with open_engine(tiny_file("llama"), speculate=True) as engine:
+        assert collect(submit(engine, prompt, **fields))[0] == alone
+        totals = engine.status().totals
+        assert 0 < totals.accepted_tokens < totals.drafted_tokens
+
+    with open_engine(tiny_file("llama"), context=448, parallel=2) as engine:
+        older, reply = together(engine, lambda: [submit(engine, p, **fields) for p in (random_prompt(1, 180), prompt)])
+        assert collect(reply)[0] == alone and len(collect(older)[0]) == 80
+        assert engine.status().preemptions == 1
+
+
+def test_a_grammar_that_fails_midway_fails_only_its_request(tiny_file):
+    grammars = [Grammar.gbnf('root ::= "ab" endless\nendless ::= endless'), Grammar.gbnf("root ::= [ab]{200}")]
+    with open_engine(tiny_file("llama")) as engine:
+        broken, sound = together(engine, lambda: [submit(engine, [5], grammar=grammar) for grammar in grammars])
+        assert isinstance(collect(broken)[1].error, RequestError)
+        assert collect(sound)[1].reason == "length"
