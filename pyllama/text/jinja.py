@@ -43,10 +43,13 @@ class Program:
         self.fault: str | None = None
         if len(source) > MAX_SOURCE_CHARACTERS:
             self.fault = f"it has {len(source)} characters, and the limit is {MAX_SOURCE_CHARACTERS}"
-        elif (answer := self._ask(None, {}))[0] != "text":
-            self.fault = answer[1]
-        elif (answer := self._ask(_TRIAL, {}))[0] == "excess":  # so that each request does not wait for the limit
-            self.fault = answer[1]
+            return
+        outcome, text = self._ask(None, {})
+        if outcome == "text":  # one that runs away on any input is found now, so that no request has to wait for it
+            outcome, text = self._ask(_TRIAL, {})
+            self.fault = text if outcome == "excess" else None
+        else:
+            self.fault = text
 
     def run(self, variables: Mapping[str, Any], mask: Mask) -> str:
         if self.fault is not None:

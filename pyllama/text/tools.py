@@ -74,6 +74,12 @@ class Tool:
         return target
 
 
+def all_arguments(schema: dict[str, Any]) -> dict[str, Any]:
+    """An object schema's properties, and those that it only requires."""
+    known = schema.get("properties", {})
+    return {**known, **{name: {} for name in schema.get("required") or () if name not in known}}
+
+
 def json_type(value: object) -> str:
     return _TYPES[type(value)]
 

@@ -131,3 +131,61 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(prepare, syntax):
         assert reply.calls and not reply.content, written
         for call in reply.calls:
             jsonschema.validate(json.loads(call.arguments), wanted["function"]["parameters"])
+
+
+def test_references_cannot_unfold_without_bound(prepare):
+    many = {f"a{index}": {"type": "array", "items": {"$ref": "#"}} for index in range(1000)}
+    with pytest.raises(RequestError, match="unfold to more than"):
+        prepare("xml", tools=[tool("f", **many)], tool_choice="required")
+    with pytest.raises(RequestError, match="refers to itself"):
+        prepare("xml", tools=[tool("f", a={"$ref": "#/properties/a"})], tool_choice="required")
+
+
+@pytest.mark.parametrize("syntax", ["xml", "hermes"])
+def test_a_damaged_schema_is_enforced_or_refused(prepare, syntax):
+    rng = random.Random(1)
+    keys = [
+        "type",
+        "properties",
+        "required",
+        "enum",
+        "const",
+        "anyOf",
+        "allOf",
+        "$ref",
+        "pattern",
+        "minLength",
+        "items",
+    ]
+    values = [
+        None,
+        True,
+        False,
+        -1,
+        "",
+        "#",
+        "string",
+        "\\",
+        "$",
+        "é/\n",
+        [],
+        [None],
+        [{}],
+        [[]],
+        {},
+        {"x": 1},
+        {"x": {}},
+    ]
+    outcomes = set()
+    for _ in range(150):
+        damage = {rng.choice(keys): rng.choice(values) for _ in range(2)}
+        schema = rng.choice([damage, {"properties": {"x": damage}}])
+        try:
+            turn = prepare(
+                syntax, tools=[{"function": {"name": "weather", "parameters": schema}}], tool_choice="required"
+            )
+        except RequestError:
+            outcomes.add("refused")
+        else:
+            outcomes.add(len(turn.parse(CALLS[syntax]).calls))
+    assert outcomes == {"refused", 1}
