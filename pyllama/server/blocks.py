@@ -9,6 +9,8 @@ from pyllama.text import CallStart, Content, Delta, Reasoning
 
 Kind = Literal["reasoning", "text", "call"]
 
+_KINDS: dict[type, Kind] = {Reasoning: "reasoning", Content: "text"}
+
 
 @dataclass
 class Block:
@@ -33,9 +35,7 @@ class Blocks:
     def add(self, deltas: Iterable[Delta], last: bool) -> Iterator[Change]:
         """Each change is made when it is yielded. What a block has grown by is its last piece."""
         for delta in deltas:
-            kind: Kind = (
-                "reasoning" if isinstance(delta, Reasoning) else "text" if isinstance(delta, Content) else "call"
-            )
+            kind = _KINDS.get(type(delta), "call")
             if isinstance(delta, CallStart) or not self.all or self.all[-1].kind != kind:
                 if self.all:
                     yield "close", self.all[-1]

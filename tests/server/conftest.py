@@ -1,6 +1,13 @@
-import pytest
+from contextlib import ExitStack
 
-from pyllama.server import Model, Service, listen
+import anthropic
+import openai
+import pytest
+from gguf import TokenType
+
+from pyllama.modelfile import open_model
+from pyllama.server import Model, Options, Service, listen
+from tests.support.conversations import THINKING_TEMPLATE
 from tests.support.http import Client
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.tiny_models import write_model
@@ -11,9 +18,25 @@ def model_path(tmp_path_factory):
     return write_model("llama", tmp_path_factory.mktemp("server") / "tiny.gguf")
 
 
+@pytest.fixture(scope="session")
+def coder_path(model_path):
+    """The tiny model, with its last tokens made into those for filling in the middle."""
+    fim = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"]
+    endings = {"tokens": fim, "token_type": [int(TokenType.CONTROL)] * len(fim), "merges": []}
+    metadata = open_model(model_path).metadata
+    keys = {f"tokenizer.ggml.{key}": ending for key, ending in endings.items()}
+    changed = {key: [*metadata[key][: -len(fim)], *ending] for key, ending in keys.items()}
+    return write_model("llama", model_path.with_name("coder.gguf"), metadata=changed)
+
+
 @pytest.fixture
 def engine(model_path):
     return ScriptedEngine(model_path)
+
+
+@pytest.fixture
+def thinker(model_path):
+    return ScriptedEngine(model_path, THINKING_TEMPLATE)
 
 
 @pytest.fixture
@@ -27,3 +50,32 @@ def service(engine):
 def client(service):
     with listen(service, "127.0.0.1", 0) as url:
         yield Client(url)
+
+
+@pytest.fixture
+def serve():
+    """Starts a server, with fields of Options and of Model, and gives its client."""
+    with ExitStack() as servers:
+
+        def start(engine, **settings):
+            options = {name: settings.pop(name) for name in settings.keys() & Options.__annotations__}
+            service = Service(Options(**options))
+            service.open(Model(**{"engine": engine, "name": "m", "sampling": engine.default_sampling} | settings))
+            return Client(servers.enter_context(listen(service, "127.0.0.1", 0)))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def openai_at():
+    """The strict mode checks each reply against the package's own types."""
+    with openai.OpenAI(base_url="http://127.0.0.1", api_key="unused", max_retries=0) as sdk:
+        extra = {"_strict_response_validation": True}
+        yield lambda client, **more: sdk.copy(base_url=f"{client.url}/v1", _extra_kwargs=extra, **more)
+
+
+@pytest.fixture(scope="session")
+def anthropic_at():
+    with anthropic.Anthropic(base_url="http://127.0.0.1", api_key="unused", max_retries=0) as sdk:
+        extra = {"_strict_response_validation": True}
+        yield lambda client, **more: sdk.copy(base_url=client.url, _extra_kwargs=extra, **more)

@@ -2,9 +2,12 @@ import math
 
 import pytest
 
+from pyllama.engine.config import EngineConfig
 from pyllama.engine.sampling import Sampling
 from pyllama.server import Model
-from tests.support.tiny_models import BOS, EOS
+from pyllama.text.grammar import Grammar
+from tests.support.scripted_engine import ScriptedEngine
+from tests.support.tiny_models import BOS, CHATML, CONTEXT, EOS
 
 A, B = 3 + ord("A"), 3 + ord("B")
 
@@ -92,6 +95,7 @@ def test_only_a_prompt_that_starts_as_text_gets_a_bos(client, engine, prompt, to
         ([[5, 1.5], [6, False]], {5: 1.5, 6: -math.inf}),
         ({"5": -100, "AB": 2}, {5: -100, A: 2, B: 2}),
         ([["A", 1], [A, 2]], {A: 3}),
+        ([{"token": 5, "bias": 2}, {"token": 6, "bias": None}], {5: 2, 6: -math.inf}),
     ],
 )
 def test_logit_bias_forms(client, engine, given, biases):
@@ -127,3 +131,99 @@ def test_tokenize_and_detokenize(client, engine):
     assert EOS not in tokens(parse_special=False)
     assert [entry["piece"] for entry in tokens(with_pieces=True)] == ["A", "<|im_end|>", [0xC3], [0xA9]]
     assert client.post("/detokenize", {"tokens": tokens()}).json() == {"content": text}
+
+
+def test_a_list_of_prompts_with_several_choices(client, engine):
+    body = {"prompt": ["A", [7, "B"]], "n_cmpl": 2}
+    engine.script = list("wxyz" * 2)
+    results = client.post("/completion", body).json()
+    assert [(one["index"], one["content"]) for one in results] == list(enumerate("wxyz"))
+    requests = [engine.next_ticket().request for _ in results]
+    assert [(one.prompt, one.choice) for one in requests] == [([A], 0), ([A], 1), ([7, B], 0), ([7, B], 1)]
+    events = client.post("/completion", body | {"stream": True}).events()
+    assert [(one["index"], one["content"]) for one in events if one["content"]] == list(enumerate("wxyz"))
+    assert [one["index"] for one in events if one["stop"]] == [0, 1, 2, 3]
+
+
+def test_every_setting_reaches_the_engine_and_the_reported_ones_can_be_sent_back(client, engine):
+    sampling = {"dry_multiplier": 0.8, "mirostat": 2, "samplers": "tk", "top_k": 7.0, "seed": 5, "ignore_eos": True}
+    fields = {"id_slot": 2, "n_indent": 4, "t_max_predict_ms": 500, "logit_bias": [[5, False]], "max_tokens": 3}
+    settings = client.post("/completion", {"prompt": "x"} | sampling | fields).json()["generation_settings"]
+    request = engine.next_ticket().request
+    assert request.sampling == Sampling(**sampling | {"top_k": 7}, logit_bias={5: -math.inf})
+    assert (request.slot, request.n_indent, request.t_max_predict_ms) == (2, 4, 500)
+    client.post("/completion", {"prompt": "x"} | settings).json()
+    again = engine.next_ticket().request
+    assert (again.sampling, again.max_tokens) == (request.sampling, 3)
+
+
+def test_the_servers_grammar_holds_unless_a_request_brings_its_own(serve, engine):
+    def grammar(client, **fields):
+        client.post("/completion", {"prompt": "x", **fields}).json()
+        return engine.next_ticket().request.grammar
+
+    client = serve(engine, grammar='root ::= "A"')
+    assert grammar(client) == grammar(client, grammar="") == Grammar.gbnf('root ::= "A"')
+    assert grammar(client, json_schema={"const": 1}) == Grammar.json_schema({"const": 1})
+    assert grammar(serve(engine, json_schema={"const": 2})) == Grammar.json_schema({"const": 2})
+
+
+def test_progress_timings_and_selected_fields_in_a_stream(client, engine):
+    engine.text, engine.ending = "AB", "length"
+    fields = ["stop", "timings/prompt_n", "generation_settings/top_k", "absent", "stop/deeper"]
+    body = {"prompt": "xyz", "stream": True, "return_progress": True, "timings_per_token": True}
+    progress, *parts, last = client.post("/completion", body | {"response_fields": fields}).events()
+    assert progress["prompt_progress"] == {"total": 3, "cache": 1, "processed": 1, "time_ms": 0}
+    assert [part["timings"]["predicted_n"] for part in parts] == [1, 2]
+    assert last == {"stop": True, "timings/prompt_n": 2, "generation_settings/top_k": 40}
+
+
+INFILL = {"input_prefix": "a<|im_end|>", "prompt": "b", "input_suffix": "c"}
+
+
+@pytest.mark.parametrize(
+    ("spm_infill", "halves"),
+    [(False, "<|fim_prefix|>a<|im_end|>b<|fim_suffix|>c"), (True, "<|fim_suffix|>c<|fim_prefix|>a<|im_end|>b")],
+)
+def test_the_infill_prompt(serve, coder_path, spm_infill, halves):
+    body = INFILL | {"input_extra": [{"filename": "f.py", "text": "x = 1"}]}
+    engine = ScriptedEngine(coder_path)
+    prompt = serve(engine, spm_infill=spm_infill).post("/infill", body).json()["prompt"]
+    assert prompt == f"<|repo_name|>project\n<|file_sep|>f.py\nx = 1<|file_sep|>current\n{halves}<|fim_middle|>"
+    assert EOS not in engine.next_ticket().request.prompt
+
+
+def test_infill_keeps_what_is_nearest_to_the_cursor(serve, coder_path):
+    engine = ScriptedEngine(coder_path)
+    engine.config, engine.context = EngineConfig(batch=8), 50
+    extra = [{"text": "X" * 100 + "Y"}]
+    body = {"input_prefix": "0123456789", "input_suffix": "ABCDEF", "input_extra": extra, "n_predict": 10}
+    reply = serve(engine).post("/infill", body).json()
+    assert reply["prompt"].endswith("XXY<|file_sep|>current\n<|fim_prefix|>456789<|fim_suffix|>AB<|fim_middle|>")
+    assert reply["tokens_evaluated"] == 39
+
+
+def test_infill_needs_its_tokens(client):
+    assert "FIM" in client.post("/infill", INFILL).error(501, "not_supported_error")
+
+
+def test_props(serve, engine, model_path):
+    client = serve(engine, sampling=Sampling(top_p=0.8), max_tokens=7, metrics=True)
+    props = client.get("/props").json()
+    defaults = props["default_generation_settings"]
+    assert (defaults["n_ctx"], defaults["params"]["top_p"], defaults["params"]["n_predict"]) == (CONTEXT, 0.8, 7)
+    assert (props["chat_template"], props["model_path"], props["total_slots"]) == (CHATML, str(model_path), 4)
+    assert (props["bos_token"], props["eos_token"]) == ("<|begin_of_text|>", "<|im_end|>")
+    assert (props["endpoint_slots"], props["endpoint_metrics"], props["endpoint_props"]) == (True, True, False)
+    assert props["chat_template_caps"]["supports_tools"] and not props["modalities"]["vision"]
+    assert client.get("/lora-adapters").json() == []
+
+
+def test_posted_props_become_the_defaults(serve, engine):
+    client = serve(engine, props=True)
+    assert client.post("/props", {"top_k": 3, "n_predict": 9}).json() == {"success": True}
+    for name, value in {"top_p": 7, "chat_template": "x", "logit_bias": [[9999, 1]]}.items():
+        assert name in client.post("/props", {"top_k": 4, name: value}).error(400, "invalid_request_error")
+    client.post("/completion", {"prompt": "x"}).json()
+    request = engine.next_ticket().request
+    assert (request.sampling, request.max_tokens) == (Sampling(top_k=3), 9)

@@ -3,11 +3,13 @@
 import http.client
 import json
 import re
+import socket
 import subprocess
 import sys
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 SCRIPTS = Path(sys.executable).parent
 
@@ -31,25 +33,46 @@ class Reply:
     def events(self):
         assert (self.status, self.headers["Content-Type"]) == (200, "text/event-stream"), self.body
         *frames, rest = self.body.decode().split("\n\n")
-        assert rest == "" and all(frame.startswith("data: ") for frame in frames)
-        return ["[DONE]" if frame == "data: [DONE]" else json.loads(frame[6:]) for frame in frames]
+        assert rest == ""
+        return [_event(frame) for frame in frames if not frame.startswith(":")]
+
+
+def _event(frame):
+    name, data = re.fullmatch(r"(?:event: (.*)\n)?data: (.*)", frame).groups()
+    event = data if data == "[DONE]" else json.loads(data)
+    assert name is None or name == event["type"]
+    return event
 
 
 @dataclass
 class Client:
     url: str
 
-    def send(self, method, path, body=None):
+    def send(self, method, path, body=None, headers=None):
         """Sends a request, and leaves the reply unread."""
-        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=60)
-        connection.request(method, path, json.dumps(body).encode() if isinstance(body, dict) else body)
+        url = urlsplit(self.url)
+        connection = http.client.HTTPConnection(url.netloc, timeout=60)
+        body = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request(method, url.path + path, body, headers or {})
         return connection
 
-    def get(self, path):
-        return finish(self.send("GET", path))
+    def get(self, path, headers=None):
+        return finish(self.send("GET", path, None, headers))
 
-    def post(self, path, body):
-        return finish(self.send("POST", path, body))
+    def post(self, path, body, headers=None):
+        return finish(self.send("POST", path, body, headers))
+
+    def connect(self):
+        """A bare socket, for what no HTTP library would send."""
+        url = urlsplit(self.url)
+        return socket.create_connection((url.hostname, url.port), timeout=60)
+
+
+def receive(connection):
+    """The next reply on a bare socket."""
+    with closing(http.client.HTTPResponse(connection)) as response:
+        response.begin()
+        return Reply(response.status, response.headers, response.read())
 
 
 def finish(connection):
