@@ -74,7 +74,7 @@ def clients(args: argparse.Namespace, server: Server) -> Iterator[Row]:
 
 
 def regenerate(args: argparse.Namespace, server: Server) -> Iterator[Row]:
-    prompt = random_prompt(-1, args.p)
+    prompt = random_prompt(1000, args.p)
     new, *again = (server.complete(prompt, 8, ignore_eos=True, seed=seed) for seed in range(1 + args.rounds))
     for name, replies in (("new", [new]), ("regenerated", again)):
         computed = max(each.timings["prompt_n"] for each in replies)

@@ -42,23 +42,31 @@ class Embedding(Generation):
         first = len(prompt) - 1 if pooling == "last" else 0
         self._wanted = range(first, 1 if pooling == "cls" else len(prompt))  # positions whose rows are still to come
         self._pooling, self._normalize = pooling, normalize
-        self._rows: list[Vectors] = []
+        self._vectors = np.empty((len(prompt) if pooling == "none" else 1, width), np.float32)
         self._sum = np.zeros(width, np.float64)
 
     def rows_wanted(self, end: int) -> int:
-        """Of the positions before `end`. After a preemption, those that it has already are computed again."""
+        """Of the positions before `end`. After a preemption, it passes over those that it has already."""
         return len(range(self._wanted.start, end))
 
     def take_rows(self, rows: Vectors) -> None:
-        rows = rows[: len(self._wanted)]
+        for position, row in zip(self._wanted, rows, strict=False):
+            if self._pooling == "none":
+                self._vectors[position] = row
+            self._sum += row  # one by one, so that the sum does not depend on where steps end
         self._wanted = self._wanted[len(rows) :]
-        if self._pooling == "none":
-            self._rows.append(rows.copy())
-        else:
-            for row in rows:  # one by one, so that the sum does not depend on where steps end
-                self._sum += row
-        if not self._wanted:  # attention is causal, so the first row owes nothing to the rest of the text
-            self.finish("length")
+        if not self._wanted:  # attention is causal, so "cls" can end before its prompt does
+            self._pool()
+
+    def _pool(self) -> None:
+        length = np.sqrt(np.square(self._sum).sum())
+        if not np.isfinite(length):
+            self.end = Failed(EngineError("the model computed numbers that are not finite; its file may be damaged"))
+            return
+        if self._pooling != "none":
+            count = self.prompt_length if self._pooling == "mean" else 1
+            self._vectors[0] = self._sum / ((length or 1) if self._normalize else count)
+        self.finish("length")
 
     def _deliver(self, event: Event) -> None:
         if not (isinstance(event, Done | Failed) and self.answer.set_running_or_notify_cancel()):
@@ -67,15 +75,5 @@ class Embedding(Generation):
             self.answer.set_exception(event.error)
         elif event.reason == "cancelled":
             self.answer.set_exception(EngineError("the model is closed"))
-        elif not np.isfinite(vectors := self._vectors()).all():
-            self.answer.set_exception(EngineError("the model gave numbers that are not finite; check its file"))
         else:
-            self.answer.set_result(vectors)
-
-    def _vectors(self) -> Vectors:
-        if self._pooling == "none":
-            rows, self._rows = self._rows, []
-            return np.concatenate(rows)
-        count = self.prompt_length if self._pooling == "mean" else 1
-        divisor = (np.sqrt(np.square(self._sum).sum()) or 1) if self._normalize else count
-        return np.array([self._sum / divisor], np.float32)
+            self.answer.set_result(self._vectors)

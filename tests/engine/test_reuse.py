@@ -5,8 +5,9 @@ import random
 
 import pytest
 
+from pyllama.engine.embedding import Embedding
 from pyllama.engine.scheduler import MIXED_PROMPT_TOKENS
-from tests.support.fake_model import END, PAGE_BYTES, FakeEngine, reply_to
+from tests.support.fake_model import END, PAGE_BYTES, TOKENIZER, FakeEngine, cells_of, hidden_row, reply_to
 
 FULL_PAGE, WINDOW_PAGE = PAGE_BYTES
 with_and_without_window = pytest.mark.parametrize("window", [10, 0])
@@ -150,6 +151,16 @@ def test_each_request_may_use_the_whole_context(cache_bytes):
     for call in calls:
         assert (call.end.reason, call.reply) == ("context", reply_to(call.prompt, 54))
     assert (engine.computed == 4 * 63) == (cache_bytes > 0)
+
+
+def test_a_preempted_embedding_gives_each_row_once():
+    engine = FakeEngine(context=64, parallel=2, step_tokens=2)
+    engine.submit([1], 40)
+    embedding = Embedding(PROMPT, "none", False, 1, TOKENIZER, engine.shape)
+    engine.loop.submit(embedding)
+    engine.finish()
+    assert engine.scheduler.preemptions == 1
+    assert embedding.answer.result(0).tolist() == [hidden_row(cell) for cell in cells_of(PROMPT)]
 
 
 def test_a_cancelled_step_is_abandoned_only_if_nobody_else_is_in_it():

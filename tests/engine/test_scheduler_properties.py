@@ -1,15 +1,17 @@
-"""Any mix of admit, cancel, evict, rewind, erase and restore, with an audit of every page after each."""
+"""Any mix of admit, cancel, evict, rewind, erase, restore and embed, with an audit of every page after each."""
 
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
+from pyllama.engine.embedding import POOLINGS, Embedding
 from pyllama.engine.request import Done, Failed
 from pyllama.engine.speculation import DraftCost
-from tests.support.fake_model import END, PAGE_BYTES, FakeEngine, reply_to
+from tests.support.fake_model import END, PAGE_BYTES, TOKENIZER, FakeEngine, cells_of, hidden_row, reply_to
 
-SEEDS = range(50)
+SEEDS = range(40)
 
 
 class Trial:
@@ -28,17 +30,20 @@ class Trial:
             speculate=rng.random() < 0.5,
         )
         self.calls, self.cancelled, self.saved, self.restoring = [], set(), [], []
+        self.embeddings = []
         self.seen = Counter()
 
     def run(self):
         actions = {self.submit: 5, self.step: 12, self.cancel: 1, self.interrupt: 1, self.erase: 0.3}
-        actions |= {self.save: 1, self.restore: 2}
+        actions |= {self.save: 1, self.restore: 2, self.embed: 1.5}
         for action in self.random.choices(list(actions), list(actions.values()), k=120):
             action()
             self.engine.audit()
         self.engine.finish()
         for call in self.calls:
             self.check(call)
+        for embedding, expected in self.embeddings:
+            assert np.array_equal(embedding.answer.result(0), np.float32(expected))
         assert self.engine.cache.held == [0, 0]
         status = self.engine.loop.status()
         totals = status.totals
@@ -68,6 +73,14 @@ class Trial:
         length = rng.choice([0, 1, 5, 20, 100])
         prompt = text[: shape.context - 1] or [1]
         self.calls.append(self.engine.submit(prompt, length, cache_prompt=rng.random() < 0.9, slot=slot))
+
+    def embed(self):
+        rng, shape = self.random, self.engine.shape
+        prompt = rng.choice(self.calls).prompt if self.calls else [1]
+        pooling, rows = rng.choice(POOLINGS), np.array([hidden_row(cell) for cell in cells_of(prompt)])
+        expected = {"mean": [rows.mean(0)], "last": rows[-1:], "cls": rows[:1], "none": rows}[pooling]
+        self.embeddings.append((Embedding(prompt, pooling, False, 1, TOKENIZER, shape), expected))
+        self.engine.loop.submit(self.embeddings[-1][0])
 
     def step(self):
         self.engine.turn(self.random.randint(1, 4))

@@ -37,6 +37,10 @@ def next_token(cell):
     return max(0, cell % 11 - (11 - WRITTEN))
 
 
+def hidden_row(cell):
+    return [cell % 1000]
+
+
 def reply_to(prompt, length):
     """Without any pages."""
     cell, reply = cells_of(prompt)[-1], []
@@ -59,7 +63,7 @@ class FakeDecoder:
         assert 0 <= page < self.shape.capacity[pool]
         return self.pools[pool].setdefault(int(page), [None] * self.shape.page_tokens)
 
-    def step(self, sequences, team):
+    def step(self, sequences, team, hidden=False):
         shape, size = self.shape, self.shape.page_tokens
         assert len(sequences) <= shape.parallel and sum(len(tokens) for tokens, *_ in sequences) <= shape.step_tokens
         self.during_step()
@@ -78,11 +82,11 @@ class FakeDecoder:
                     assert place not in written
                     written.add(place)
                     self.page(*place[:2])[place[2]] = None if self.cancelled else cell
-            rows += [_LOGITS[next_token(cell)] for cell in cells[len(cells) - outputs :]]
+            rows += [hidden_row(c) if hidden else _LOGITS[next_token(c)] for c in cells[len(cells) - outputs :]]
         if self.cancelled:
             return None
         self.steps.append([(start, len(tokens)) for tokens, start, *_ in sequences])
-        return rows
+        return np.array(rows, np.float32)
 
     def _read(self, pool, tables, start, end):
         size = self.shape.page_tokens
