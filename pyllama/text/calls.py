@@ -12,7 +12,7 @@ from pyllama.text.syntax import FUNCTION, FUNCTION_END, PARAMETER, PARAMETER_END
 from pyllama.text.tools import Tool, json_type
 
 _CLOSER = "</tool_call>"
-_TAG_NAME = re.compile(r"[^>\n]*")
+_TAG_NAME = re.compile(r"[^<>\n]*")
 _IN_STRING = re.compile(r'[^"\\\x00-\x1f]*')
 _BETWEEN_STRINGS = re.compile(r"[ \t\r\n\w:,.+-]*")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # how templates write past arguments

@@ -94,14 +94,16 @@ class ReplyParser:
             text.add(opening)
         else:
             self._content.trim_start = text.trim_start = True
-        while (mark := (yield from self._scanner.until((end, *self._openers), text.add))) not in (end, ""):
+        while (mark := (yield from self._scanner.until((end, *self._openers[:1]), text.add))) not in (end, ""):
             rest = yield from self._read_calls(mark)
             if self.calls:  # the model went on to a call without closing its reasoning
                 self._content.add(rest)
                 self._content.add((yield from self._scanner.spaces()))
                 mark = yield from self._scanner.take(end)
                 break
-            text.add(rest)
+            thought, found, after = rest.partition(end)  # what only looked like a call may have run past the end
+            text.add(thought)
+            self._scanner.unread(found + after)
         if inline:
             text.add(mark)
 

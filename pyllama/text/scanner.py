@@ -1,7 +1,7 @@
 """Reads text that is still arriving as if it were all there.
 
 Each method is a generator that yields when it needs more text, so a parser written with `yield from` cannot tell how
-the text was divided. Nothing is read twice, except the few characters that may be the start of a mark.
+the text was divided. It keeps no text that has been read, so its work is in step with the input.
 """
 
 import re
@@ -25,6 +25,9 @@ class Scanner:
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
+
+    def unread(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
 
     def peek(self) -> Wait[str]:
         """The next character, which stays unread; empty at the end."""

@@ -14,7 +14,7 @@ class Syntax:
     name: str
     before: str  # what a model writes around one call or, where they are `listed`, around all of them
     after: str
-    openers: tuple[str, ...]  # what is read as the start of calls, anywhere in a reply
+    openers: tuple[str, ...]  # what is read as the start of calls, anywhere in the content; the first in reasoning too
     bare: tuple[str, ...] = ()  # the characters with which calls may start a reply that has no opener
     listed: bool = False
     arguments_key: str = "arguments"

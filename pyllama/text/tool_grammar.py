@@ -48,13 +48,19 @@ def _text(syntax: Syntax) -> str:
 def _calls(syntax: Syntax, tools: Collection[Tool], parallel: bool, first: str) -> Iterator[str]:
     between = ", " if syntax.listed else f"{syntax.after}\n{syntax.before}"
     joints = {between, between.replace(">\n<", "><")} if syntax is XML else {between}
-    more = f"(({' | '.join(map(literal, sorted(joints)))}) call)*" if parallel else ""
-    yield f"calls: {literal(first)} call {more} {literal(syntax.after)}"
+    more = f"({_any_of(joints)} call)*" if parallel else ""
+    tagged = [opener + first.removeprefix(syntax.openers[0]) for opener in syntax.openers] if syntax.bare else []
+    yield f"calls: {_any_of([first, *tagged])} call {more} {literal(syntax.after)}"
     yield "call: " + " | ".join(f"tool{index}" for index in range(len(tools)))
     xml = XmlRules()
     for index, tool in enumerate(tools):
         yield f"tool{index}: {xml.call(tool) if syntax is XML else _json_call(tool, syntax)}"
     yield from xml.terminals()
+
+
+def _any_of(texts: Collection[str]) -> str:
+    choices = " | ".join(literal(text) for text in sorted(set(texts)) if text)
+    return f"({choices}){'?' if '' in texts else ''}"
 
 
 def _json_call(tool: Tool, syntax: Syntax) -> str:

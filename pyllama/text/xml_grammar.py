@@ -27,7 +27,7 @@ class XmlRules:
         for schema in _alternatives(tool, tool.parameters):
             parameters, required = [], set(schema.get("required", ()))
             for name, argument in all_arguments(schema).items():
-                if not re.fullmatch(r"[^>\s]([^>\n]*[^>\s])?", name):
+                if not re.fullmatch(r"[^<>\s]([^<>\n]*[^<>\s])?", name):
                     raise _refusal(tool, f"this model cannot write the argument name {brief(name)}")
                 values = []
                 for one in _alternatives(tool, argument):

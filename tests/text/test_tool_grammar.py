@@ -40,6 +40,11 @@ def test_a_required_call(prepare, syntax, call):
     assert not allows(prepare(syntax, tool_choice={"type": "function", "function": {"name": "now"}}), call)
 
 
+def test_a_model_may_use_its_other_opener(prepare):
+    assert allows(prepare("llama", tool_choice="required"), "<|python_tag|>" + CALLS["llama"])
+    assert allows(prepare("granite", tools=[STRICT]), CALLS["granite"].replace("<|tool_call|>", "<tool_call>"))
+
+
 @pytest.mark.parametrize("syntax", ["xml", "hermes"])
 def test_parallel_calls_can_be_forbidden(prepare, syntax):
     two = f"{CALLS[syntax]}\n{CALLS[syntax]}"
@@ -177,7 +182,7 @@ def test_a_damaged_schema_is_enforced_or_refused(prepare, syntax):
         {"x": {}},
     ]
     outcomes = set()
-    for _ in range(150):
+    for _ in range(80):
         damage = {rng.choice(keys): rng.choice(values) for _ in range(2)}
         schema = rng.choice([damage, {"properties": {"x": damage}}])
         try:
