@@ -5,7 +5,7 @@ import io
 import re
 import readline
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 
 from pyllama.cli import serve_flags
@@ -50,7 +50,7 @@ ORDERS = {
     "/help": "show this",
     "/exit": "leave, as Ctrl-D does",
 }
-_HINTS = "Ctrl-C stops a reply. A command may be shortened, as /r. A line that ends in \\ goes on. // stands for /."
+_HINTS = "Ctrl-C stops a reply. A command may be shortened, as /r. A line that ends in \\ goes on."
 
 
 def main(argv: list[str]) -> int:
@@ -97,9 +97,9 @@ class Session:
                 self._screen.note("\nCtrl-D or /exit leaves.")
 
     def _obey(self, line: str) -> None:
-        match = re.fullmatch(r"(/[a-z]+)(?:\s+(.*))?", line, re.DOTALL | re.IGNORECASE)
-        if match is None:
-            self._ask(line[1:] if line.startswith("//") else line)
+        match = re.fullmatch(r"(/+[a-z]+)(?:\s+(.*))?", line, re.DOTALL | re.IGNORECASE)
+        if match is None or line.startswith("//"):
+            self._ask(line[1:] if match else line)
             return
         order, text, conversation = _order(match[1].lower()), match[2], self._conversation
         if order in ("/regenerate", "/edit", "/undo") and not conversation.messages:
@@ -126,7 +126,9 @@ class Session:
     def _read(self, prompt: str, start: str = "") -> str:
         lines = [self._read_line(prompt, start)]
         while lines[-1].endswith("\\"):
-            lines[-1:] = lines[-1][:-1], self._read_line("| ")
+            lines[-1:] = lines[-1][:-1], ""
+            with suppress(EOFError):
+                lines[-1] = self._read_line("| ")
         return "\n".join(lines).strip()
 
     def _read_line(self, prompt: str, start: str = "") -> str:

@@ -1,12 +1,15 @@
 """The flags that name a model and say how to compute it."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from pyllama.cli.flags import Flag, choice, given_fields, integer
 from pyllama.engine.config import KV_TYPES, MAX_BATCH, MAX_PARALLEL, NUMA_MODES, EngineConfig
+from pyllama.modelfile import resolve_model
 
 _MAX_CPUS = 1 << 14
 _DEFAULT = EngineConfig()
@@ -88,6 +91,15 @@ ENGINE = [
     Flag("-vq --validate-quants --check-tensors", "check_tensors", "look for NaN and Inf in all weights while loading"),
 ]
 # fmt: on
+
+
+def model_path(values: Mapping[str, Any]) -> Path:
+    """The file that the MODEL and HUB flags name, downloaded or converted if need be."""
+    if values.get("hf_token"):
+        os.environ["HF_TOKEN"] = values["hf_token"]
+    if values.get("offline"):
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    return resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
 
 
 def engine_config(values: Mapping[str, Any]) -> EngineConfig:

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pyllama.cli.flag_files import folder, key_file
 from pyllama.cli.flags import Flag, choice, given_fields, integer, number
 from pyllama.engine.embedding import POOLINGS
-from pyllama.server import Options
 
-_DEFAULT = Options()
+if TYPE_CHECKING:
+    from pyllama.server import Options
 
 
 def _host(text: str) -> str:
@@ -51,11 +51,11 @@ SERVER = [
          collects=True, secret=True),
     Flag("--api-prefix PATH", "api_prefix", "serve all routes below this path", _prefix),
     Flag("--cors-origins ORIGIN,...", "cors_origins", "the web pages that may call; localhost: those of this machine",
-         _words, default=_DEFAULT.cors_origins),
+         _words, default=("*",)),
     Flag("-to --timeout SECONDS", "timeout", "how long a client may stall while it sends or reads; 0: for ever",
-         number(-1), default=_DEFAULT.timeout),
+         number(-1), default=600),
     Flag("--sse-ping-interval SECONDS", "ping_interval", "the silence after which a stream sends a comment; 0: never",
-         number(-1), default=_DEFAULT.ping_interval),
+         number(-1), default=30),
 ]
 ROUTES = [
     Flag("--metrics", "metrics", "serve /metrics, for Prometheus"),
@@ -74,6 +74,8 @@ ROUTES = [
 # fmt: on
 
 
-def server_options(values: Mapping[str, Any]) -> Options:
+def server_options(values: Mapping[str, Any]) -> "Options":
+    from pyllama.server import Options  # slow to import, and other commands use only the table
+
     keys = [key for keys in (*values["keys"], *values["key_files"]) for key in keys]
     return Options(api_keys=tuple(keys), **given_fields(values, Options))

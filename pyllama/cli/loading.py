@@ -1,12 +1,11 @@
 """From flags to a running engine. Whatever can fail without the weights does so before they are read."""
 
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pyllama.cli.engine_flags import engine_config
+from pyllama.cli.engine_flags import engine_config, model_path
 from pyllama.cli.progress import load_progress
 from pyllama.cli.reply_flags import chat_options, sampling_changes, stop_strings
 from pyllama.engine.engine import Engine
@@ -14,7 +13,6 @@ from pyllama.engine.headers import Headers
 from pyllama.engine.request import Request
 from pyllama.engine.sampling import Sampling
 from pyllama.errors import ConfigError, RequestError
-from pyllama.modelfile import resolve_model
 from pyllama.models.loader import OnLoad
 from pyllama.text import ChatOptions
 
@@ -25,11 +23,7 @@ def load(values: Mapping[str, Any], on_load: OnLoad | None = None) -> tuple[Engi
     """The engine, and a request with the flags' settings whose prompt is still to be replaced."""
     config, options, changes = engine_config(values), chat_options(values), sampling_changes(values)
     Sampling(**changes)  # not after a download of hours
-    if values["hf_token"]:
-        os.environ["HF_TOKEN"] = values["hf_token"]
-    if values["offline"]:
-        os.environ["HF_HUB_OFFLINE"] = "1"
-    path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
+    path = model_path(values)
     headers = Headers(path, values["chat_template"])
     request = Request(
         prompt=[0],

@@ -1,6 +1,7 @@
 """File system faults: sentences for them, and writing that leaves the whole file or none."""
 
 import os
+import reprlib
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -10,6 +11,14 @@ from pathlib import Path
 from pyllama.errors import ModelError
 
 PARTIAL_SUFFIX = ".partial"
+
+_brief = reprlib.Repr()
+_brief.maxstring = 80
+
+
+def quote(value: object) -> str:
+    """A value from a file, escaped and cut short enough for one line."""
+    return _brief.repr(value)
 
 
 def unreadable(path: Path, error: OSError) -> ModelError:

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from pyllama.errors import ModelError
-from pyllama.modelfile.files import unreadable
+from pyllama.modelfile import foreign_types
+from pyllama.modelfile.files import quote, unreadable
 
 MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
@@ -103,7 +104,7 @@ class _Parser:
         for _ in range(self.count("keys", MAX_KEYS)):
             key = self.name()
             if key in metadata:
-                raise self.damaged(f"the key {key!r} appears twice")
+                raise self.damaged(f"the key {quote(key)} appears twice")
             metadata[key] = self.value(key)
         alignment = metadata.get("general.alignment", 32)
         if type(alignment) is not int or not 0 < alignment < 1 << 32 or alignment.bit_count() != 1:
@@ -134,9 +135,9 @@ class _Parser:
         end = self.position
         for tensor in sorted(tensors, key=lambda t: t.offset):
             if tensor.offset % alignment:
-                raise self.damaged(f"the offset of tensor {tensor.name!r} is not a multiple of {alignment}")
+                raise self.damaged(f"the offset of tensor {quote(tensor.name)} is not a multiple of {alignment}")
             if tensor.offset < end:
-                raise self.damaged(f"tensor {tensor.name!r} overlaps the one before it")
+                raise self.damaged(f"tensor {quote(tensor.name)} overlaps the one before it")
             end = tensor.offset + tensor.nbytes
         if end >= 1 << 44:
             raise self.damaged(f"its tensors would end at byte {end:,}")
@@ -156,19 +157,16 @@ class _Parser:
         name = self.name()
         rank = self.integer("I")
         if not 1 <= rank <= MAX_RANK:
-            raise self.damaged(f"tensor {name!r} has {rank} dimensions")
+            raise self.damaged(f"tensor {quote(name)} has {rank} dimensions")
         shape = tuple(reversed(self.scalars("Q", rank)))
         type_id, offset = self.integer("I"), self.integer("Q")
         try:
             kind = GGMLQuantizationType(type_id)
         except ValueError:
-            raise ModelError(
-                f"{self.path} stores tensor {name!r} in the unknown type {type_id}, perhaps one of ik_llama.cpp's own; "
-                "use a file with a standard quantization such as Q4_K_M or Q8_0"
-            ) from None
+            raise ModelError(f"{self.path} stores tensor {quote(name)} {foreign_types.refusal(type_id)}") from None
         block_size, block_bytes = GGML_QUANT_SIZES[kind]
         if 0 in shape or shape[-1] % block_size:
-            raise self.damaged(f"tensor {name!r} has the shape {shape}, which type {kind.name} cannot have")
+            raise self.damaged(f"tensor {quote(name)} has the shape {shape}, which type {kind.name} cannot have")
         return name, kind, shape, offset, math.prod(shape) // block_size * block_bytes
 
     def value(self, key: str) -> Any:
@@ -176,7 +174,7 @@ class _Parser:
         if kind != GGUFValueType.ARRAY:
             return self.values(key, kind, 1)[0]
         kind = self.integer("I")
-        count = self.count(f"entries in {key!r}", self.entries_left)
+        count = self.count(f"entries in {quote(key)}", self.entries_left)
         self.entries_left -= count
         return self.values(key, kind, count)
 
@@ -185,7 +183,7 @@ class _Parser:
             return self.strings(count)
         if kind not in _SCALAR_CODES:
             what = "nested arrays" if kind == GGUFValueType.ARRAY else f"the unknown value type {kind}"
-            raise self.damaged(f"the key {key!r} has {what}")
+            raise self.damaged(f"the key {quote(key)} has {what}")
         return list(self.scalars(_SCALAR_CODES[kind], count))
 
     def strings(self, count: int) -> list[str]:

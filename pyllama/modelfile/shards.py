@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.errors import ModelError
+from pyllama.modelfile.files import quote
 from pyllama.modelfile.header import Header, TensorInfo, read_header
 
 _SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.I | re.S)
@@ -60,8 +61,8 @@ def open_model(path: str | os.PathLike[str]) -> ModelFile:
             earlier = tensors.setdefault(tensor.name, tensor)
             if earlier is not tensor:
                 raise ModelError(
-                    f"{shard} repeats the tensor {tensor.name!r} of {earlier.path.name}, so it is damaged or belongs "
-                    "to another model; download it again"
+                    f"{shard} repeats the tensor {quote(tensor.name)} of {earlier.path.name}, so it is damaged or "
+                    "belongs to another model; download it again"
                 )
     if count > 1 and len(tensors) != total:
         raise ModelError(

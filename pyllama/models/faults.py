@@ -1,17 +1,11 @@
 """The two ways in which a well-formed GGUF file can still be refused."""
 
-import reprlib
 from pathlib import Path
 
 from pyllama.errors import ModelError
+from pyllama.modelfile.files import quote
 
-_brief = reprlib.Repr()
-_brief.maxstring = 80
-
-
-def quote(value: object) -> str:
-    """A value from the file, escaped and cut short enough for one line."""
-    return _brief.repr(value)
+__all__ = ["damaged", "quote", "unsupported"]
 
 
 def damaged(path: Path, cause: str) -> ModelError:

@@ -110,7 +110,7 @@ FAULTS = {  # how to make it, the cause, the remedy
         written(None, {name: ones(300, WIDTH) for name in ("token_embd.weight", "output.weight")}),
         "token_embd.weight", "download or convert"),
     "architecture": (patched(b"general.architecture", 12, "5s", b"mamba"), "'mamba'", "choose another model"),
-    "unknown type": (patched(TENSOR, 20, "I", 139), "unknown type 139", "standard quantization"),
+    "unknown type": (patched(TENSOR, 20, "I", 1000), "unknown type 1000", "standard quantization"),
     "type without kernels": (patched(TENSOR, 20, "I", 24), "as I8", "get a file that uses only"),
     "tokenizer": (written({"tokenizer.ggml.model": "rwkv"}), "'rwkv'", "choose another model"),
     "pre-tokenizer": (written({"tokenizer.ggml.pre": "novel"}), "'novel'", "choose another model"),
