@@ -29,7 +29,7 @@ class XmlRules:
             for name, argument in all_arguments(schema).items():
                 if not re.fullmatch(r"[^<>\s]([^<>\n]*[^<>\s])?", name):
                     raise _refusal(tool, f"this model cannot write the argument name {brief(name)}")
-                values = []
+                values: list[str] = []
                 for one in _alternatives(tool, argument):
                     self._spend(name + json.dumps(one))
                     values += map(self._spend, self._values(tool, one))
