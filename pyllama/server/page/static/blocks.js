@@ -3,18 +3,24 @@
 const MAX_DEPTH = 12; // of lists and quotes; what lies deeper is shown as it was written
 const MAX_COLUMNS = 64;
 
-const FENCE = /^( *)(`{3,}(?!.*`)|~{3,}) *(\S*)/;
+const FENCE = /^([ \t]*)(`{3,}(?![^`]*`)|~{3,}) *(\S*)/;
 const FORMULA = /^ *(\$\$|\\\[) *$/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const UNDERLINE = /^ {0,3}(?:(={3,})|-{3,}) *$/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,200} *$/;
 const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)])(?: {1,4}|$)/;
+const ITEM = /^([ \t]*)([-*+]|\d{1,9}[.)])(?: {1,4}|\t|$)/;
 const ALIGNMENT = /^(:?)-+(:?)$/;
 
 const isBlank = (line) => !line.trim();
-const indentOf = (line) => line.search(/[^ ]|$/);
-const outdent = (line, most) => line.slice(Math.min(most, indentOf(line)));
+const indentOf = (line) => /^[ \t]*/.exec(line)[0].replaceAll("\t", "    ").length;
+
+/** Tabs beyond the indent stay tabs, since a Makefile needs them. */
+function outdent(line, most) {
+  let cut = 0;
+  for (let width = 0; width < most && /[ \t]/.test(line[cut]); cut++) width += indentOf(line[cut]);
+  return line.slice(cut);
+}
 
 /** Each block has a `kind` and its `source`; the rest depends on the kind. */
 export function parse(text) {
@@ -53,9 +59,9 @@ const READERS = [fenced, formula, indented, heading, rule, quote, list, table, p
 function fenced(lines, at) {
   const [, indent, fence, language] = FENCE.exec(lines[at]) ?? [];
   if (!fence) return;
-  const closes = (line) => /^ *(`+|~+) *$/.exec(line)?.[1].startsWith(fence) && indentOf(line) < indent.length + 4;
+  const closes = (line) => /^\s*(`+|~+)\s*$/.exec(line)?.[1].startsWith(fence) && indentOf(line) < indentOf(indent) + 4;
   const last = until(lines, at + 1, closes);
-  const code = lines.slice(at + 1, last).map((line) => outdent(line, indent.length));
+  const code = lines.slice(at + 1, last).map((line) => outdent(line, indentOf(indent)));
   return { kind: "code", language, text: code.join("\n"), end: last + 1 };
 }
 
@@ -97,9 +103,9 @@ function list(lines, at, depth) {
     const [lead, indent, marker] = ITEM.exec(lines[at]) ?? [];
     if (marker?.at(-1) !== first.at(-1)) break;
     const outside = (line, i) =>
-      !isBlank(line) && indentOf(line) < indent.length + 2 && (isBlank(lines[i - 1]) || startsBlock(lines, i));
+      !isBlank(line) && indentOf(line) < indentOf(indent) + 2 && (isBlank(lines[i - 1]) || startsBlock(lines, i));
     const end = until(lines, at + 1, outside);
-    const rest = lines.slice(at + 1, end).map((line) => outdent(line, lead.length));
+    const rest = lines.slice(at + 1, end).map((line) => outdent(line, indentOf(indent) + lead.length - indent.length));
     items.push(blocks([lines[at].slice(lead.length), ...rest], depth + 1));
     at = end;
   }

@@ -7,15 +7,16 @@ import { recall, remember } from "./remembered.js";
 import { running, write } from "./replies.js";
 import { conversations, save } from "./store.js";
 
-const NEAR_END = 40; // pixels from the end, within which the view follows a growing reply
+const NEAR_END = 8; // pixels
 
 const draft = byId("draft");
 const scroller = byId("scroller");
 let openId = ""; // empty for a new chat
 let views = new Map(); // by the place of the message
 let frame = 0;
+let follows = true; // the view stays at the end, until the reader scrolls up
 
-const current = () => running.get(openId)?.conversation ?? conversations.get(openId);
+const current = () => conversations.get(openId);
 const draftName = (id) => `draft ${id}`;
 
 export function openChat(id) {
@@ -27,15 +28,13 @@ export function openChat(id) {
   focusDraft();
 }
 
-export function forgetChat(id) {
-  running.get(id)?.stop();
+export function forgetDraft(id) {
   remember(draftName(id), "");
 }
 
 export function showChat({ toEnd = false } = {}) {
   const conversation = current();
   const run = running.get(openId);
-  const follows = toEnd || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
   const messages = conversation ? branch(conversation) : [];
   views = new Map(messages.map((message) => [message.place, views.get(message.place) ?? newView(message)]));
   for (const message of messages) views.get(message.place).show(message, versions(conversation, message), run);
@@ -44,6 +43,11 @@ export function showChat({ toEnd = false } = {}) {
   byId("welcome").hidden = messages.length > 0;
   byId("send").hidden = Boolean(run);
   byId("stop").hidden = !run;
+  follows ||= toEnd;
+  follow();
+}
+
+function follow() {
   if (follows) scroller.scrollTop = scroller.scrollHeight;
 }
 
@@ -118,6 +122,13 @@ export function setUpChat() {
     send();
   };
   byId("stop").onclick = stop;
+  let top = 0;
+  scroller.onscroll = () => {
+    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
+    follows = atEnd || (follows && scroller.scrollTop >= top);
+    top = scroller.scrollTop;
+  };
+  new ResizeObserver(follow).observe(scroller);
   draft.oninput = () => {
     fitToText(draft);
     remember(draftName(openId), draft.value);

@@ -29,7 +29,17 @@ const TARGET = /\( ?(?:<([^<>\n]{0,2000})>|((?:[^\s()]|\([^\s()]{0,200}\)){0,200
 export function inline(text) {
   const reader = new Reader(text);
   while (reader.at < text.length) reader.next();
-  return reader.nodes;
+  return joinStrings(reader.nodes);
+}
+
+/** Marks without a partner are left as strings, and each would cost a text node. */
+function joinStrings(nodes) {
+  const joined = [];
+  for (const node of nodes) {
+    if (typeof node === "string" && typeof joined.at(-1) === "string") joined[joined.length - 1] += node;
+    else joined.push(node);
+  }
+  return joined;
 }
 
 class Reader {

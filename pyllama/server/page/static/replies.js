@@ -4,7 +4,7 @@ import { streamChat } from "./api.js";
 import { check, isLoading } from "./connection.js";
 import { history } from "./conversation.js";
 import { chatRequest } from "./settings.js";
-import { conversations, save } from "./store.js";
+import { conversations, save, store } from "./store.js";
 
 const SAVE_MS = 2000; // the most of a reply that a crash of the browser loses
 const WAIT_MS = 200;
@@ -12,11 +12,18 @@ const WAIT_MS = 200;
 /** By conversation id: the `conversation`, its `reply`, the prompt's `progress`, and `stop()`. */
 export const running = new Map();
 
+/** False once it has been deleted, or changed in another tab. Saving it then would undo that. */
+const isCurrent = (conversation) => conversations.get(conversation.id) === conversation;
+
+store.addEventListener("change", () => {
+  for (const run of running.values()) if (!isCurrent(run.conversation)) run.stop();
+});
+
 /** Fills in `reply`, and calls `onChange` whenever it has more to show. A failure becomes the reply's `error`. */
 export async function write(conversation, reply, onChange) {
   const abort = new AbortController();
   const run = { conversation, reply, progress: null, stop: () => abort.abort() };
-  const keep = () => conversations.has(conversation.id) && save(conversation);
+  const keep = () => isCurrent(conversation) && save(conversation);
   // It counts as stopped until the server says otherwise, which is also right if the page is closed meanwhile.
   Object.assign(reply, { error: null, finish: "stopped" });
   running.set(conversation.id, run);
@@ -39,6 +46,7 @@ export async function write(conversation, reply, onChange) {
   removeEventListener("pagehide", keep);
   running.delete(conversation.id);
   keep();
+  onChange();
 }
 
 function take(run, chunk) {

@@ -1,6 +1,6 @@
 // The list of conversations, which on a narrow screen is a drawer.
 
-import { forgetChat } from "./chat.js";
+import { forgetDraft } from "./chat.js";
 import { title } from "./conversation.js";
 import { byId, element, iconButton, setChildren, setText } from "./dom.js";
 import { conversations, remove } from "./store.js";
@@ -21,7 +21,7 @@ function newRow(id) {
   const link = element("a", { href: `#chat/${id}`, dir: "auto" });
   const discard = iconButton("trash", "Delete conversation", () => {
     if (!confirm(`Delete “${link.textContent}”?`)) return;
-    forgetChat(id);
+    forgetDraft(id);
     remove(id);
     if (location.hash === link.hash) location.replace("#");
     byId("new-chat").focus();

@@ -51,7 +51,7 @@ function summary({ model, totals }) {
   const tiles = Object.entries({
     Prompts: speed(totals.prompt_tokens, totals.prompt_seconds),
     Replies: speed(totals.generated_tokens - totals.first_tokens, totals.generated_seconds),
-    "Prompt tokens from cache": asked ? percent(totals.cached_tokens / asked) : NONE,
+    "Read from cache": asked ? percent(totals.cached_tokens / asked) : NONE,
     "Tokens written": count(totals.generated_tokens),
   }).map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
   const parameters = model.parameters.toLocaleString("en", { notation: "compact" });
@@ -61,7 +61,7 @@ function summary({ model, totals }) {
 function requests({ running, busy, slots, waiting }) {
   const rows = (running ?? []).map((request) => [
     request.slot,
-    request.generated_tokens ? "Writing" : `Reading, ${percent(request.computed_tokens / request.prompt_tokens)}`,
+    request.generated_tokens ? "Writing" : `Reading ${percent(request.computed_tokens / request.prompt_tokens)}`,
     count(request.prompt_tokens),
     count(request.cached_tokens),
     count(request.generated_tokens) + (request.max_tokens === null ? "" : ` of ${count(request.max_tokens)}`),

@@ -1,0 +1,47 @@
+"""The status view, on a real engine."""
+
+import threading
+from contextlib import closing
+
+import pytest
+
+from pyllama.engine.config import EngineConfig
+from pyllama.engine.engine import Engine
+from pyllama.engine.request import Request, Token
+from pyllama.engine.sampling import Sampling
+from tests.support.http import Client
+from tests.support.scripted_engine import PATIENCE
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_file):
+    """Held in the middle of a reply, by a sink that does not return."""
+    reached, released = threading.Event(), threading.Event()
+
+    def sink(event):
+        if isinstance(event, Token):
+            reached.set()
+            released.wait()
+
+    with closing(Engine(tiny_file("llama"), EngineConfig(threads=1, parallel=2, context=256))) as engine:
+        engine.submit(Request(prompt=[5] * 70, max_tokens=9, sampling=Sampling(ignore_eos=True)), sink)
+        try:
+            assert reached.wait(PATIENCE)
+            yield engine
+        finally:
+            released.set()
+
+
+def test_the_view_shows_requests_cache_and_nodes(chat, engine):
+    chat.press("Server status")
+    chat.shows(".card:nth-child(2) :is(p, td)", "1 of 2 slots busy, 0 waiting", "0", "Writing", "70", "0", "1 of 9")
+    assert 0 < chat.find(".card:nth-child(3) label:first-of-type progress").get_property("value") < 1
+    assert chat.texts(".card:nth-child(4) td:first-child") == [str(node.id) for node in engine.placement.nodes]
+    [view] = chat.texts("#status")
+    assert f"{engine.placement.kernels} kernels" in view and "Context of 256 tokens" in view
+    assert "NaN" not in view and "undefined" not in view
+
+
+def test_no_slots_hides_single_requests(serve):
+    status = Client(serve(slots=False)[1]).get("/page/status").json()
+    assert (status["busy"], status["running"]) == (1, None)
