@@ -58,7 +58,7 @@ class Message(Exchange):
     def events(self, step: Step) -> Iterator[Json]:
         if not self._started:  # not sooner, since it tells how much of the prompt was cached
             self._started = True
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+            empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": self._head | empty | {"usage": self._totals()["usage"]}}
         for change, block in self._blocks.add(step.deltas, last=isinstance(step.event, Done)):
             if change == "open":

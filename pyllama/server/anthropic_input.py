@@ -48,6 +48,7 @@ class _Tool(msgspec.Struct):
     type: str | None = None
     description: str | None = None
     input_schema: Json | None = None
+    strict: bool | None = None
 
 
 class _ToolChoice(msgspec.Struct):
@@ -139,14 +140,18 @@ def _turns(message: _Message, where: str) -> list[Json]:
             thoughts.append(validate(block, _Thought, place).thinking)
         elif kind != "redacted_thinking":
             texts.append(_text(kind, block, place))
-    turn = {"role": message.role, "content": "\n".join(texts), "tool_calls": calls}
+    turn: Json = {"role": message.role, "content": "\n".join(texts), "tool_calls": calls}
     turn["reasoning_content"] = "\n".join(thoughts) or None
     return [*results, turn] if texts or not results else results
 
 
 def _function(tool: _Tool) -> Json:
-    parameters = tool.input_schema or {"type": "object", "properties": {}}
-    function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
+    function = {
+        "name": tool.name,
+        "description": tool.description,
+        "parameters": tool.input_schema,
+        "strict": tool.strict,
+    }
     return {"type": "function", "function": function}
 
 

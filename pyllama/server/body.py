@@ -4,7 +4,6 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-MAX_BRACKETS = 2**20  # an empty list takes three bytes to send and sixty to hold
+MAX_MARKS = 2**21  # commas and opening brackets: they bound the number of values, before any is built
 
 _TOO_DEEP = f"is nested too deeply; the limit is {MAX_DEPTH} levels"
 _PLACE = re.compile(r"(?P<fault>.*) - at `(key` in `)?\$\.?(?P<path>[^`]*)`", re.DOTALL)
@@ -26,8 +25,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def read_object(body: bytes) -> dict[str, Any]:
     """The body's fields, without those that are null, since null asks for the default."""
     body = body.removeprefix(codecs.BOM_UTF8)
-    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise RequestError(f"the request body has more than {MAX_BRACKETS} opening brackets")
+    if sum(map(body.count, b",[{")) > MAX_MARKS:
+        raise RequestError(f"the request body has more than {MAX_MARKS} commas and opening brackets")
     try:
         value = msgspec.json.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -59,7 +58,7 @@ def _plain(value: object) -> object:
 def _check_depth(fields: dict[str, Any]) -> None:
     for name, field in fields.items():
         level, depth = [field], 1
-        while level := [value for value in level if isinstance(value, dict | list)]:
+        while level := [value for value in level if isinstance(value, (dict, list))]:
             if (depth := depth + 1) > MAX_DEPTH:
                 raise RequestError(f"{name[:100]} {_TOO_DEEP}")
             level = [child for value in level for child in (value.values() if isinstance(value, dict) else value)]
@@ -68,22 +67,24 @@ def _check_depth(fields: dict[str, Any]) -> None:
 def _diagnosis(body: bytes) -> str | None:
     """The strict decoder gives only an offset. The lenient one reads on, so that the field can be named."""
     with suppress(ValueError, RecursionError):
-        for path, value in _leaves(json.loads(body.decode(errors="surrogateescape")), ""):
-            subject = path.lstrip(".")[:200] or "the request body"
-            if isinstance(value, float) and not math.isfinite(value):
-                return f"{subject} must be a finite number"
-            if isinstance(value, str) and _SURROGATE.search(value):
-                return f"{subject} holds half a character (a lone surrogate) or bytes that are not UTF-8"
+        value = json.loads(body.decode(errors="surrogateescape"))
+        if isinstance(value, dict) and (fault := _fault(value)):
+            return fault.lstrip(".")[-500:]
     return None
 
 
-def _leaves(value: object, path: str) -> Iterator[tuple[str, object]]:
+def _fault(value: object) -> str | None:
+    """The path to the first value that JSON cannot hold, and what is wrong with it."""
     if isinstance(value, dict):
         for name, field in value.items():
-            yield from _leaves(field, f"{path}.{name[:100]}")
+            if fault := _fault(field):
+                return f".{name[:100]}{fault}"
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            if not isinstance(item, int):
-                yield from _leaves(item, f"{path}[{index}]")
-    else:
-        yield path, value
+            if fault := _fault(item):
+                return f"[{index}]{fault}"
+    elif isinstance(value, float) and not math.isfinite(value):
+        return " must be a finite number"
+    elif isinstance(value, str) and _SURROGATE.search(value):
+        return " holds half a character (a lone surrogate) or bytes that are not UTF-8"
+    return None

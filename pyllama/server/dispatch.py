@@ -69,7 +69,8 @@ def _not_found(options: Options, incoming: Incoming, matches: list[Match]) -> No
 
 async def _read(options: Options, incoming: Incoming) -> bytes:
     body, chunks = bytearray(), aiter(incoming.body)
-    while len(body) <= MAX_BODY_BYTES:
+    announced = int(incoming.headers.get("content-length", 0))
+    while max(announced, len(body)) <= MAX_BODY_BYTES:
         try:
             async with asyncio.timeout(options.patience):
                 body += await anext(chunks)

@@ -30,7 +30,7 @@ class _Body(msgspec.Struct):
 async def openai_embeddings(call: Call) -> Response:
     if _pooling(call) == "none":
         raise RequestError("OpenAI's shape needs pooling; use /embedding, or start the server with another --pooling")
-    body, prompts = await asyncio.to_thread(_read, call)
+    body, prompts = await call.work(_read)
     results = await _embed(call, body, prompts)
 
     def reply() -> Response:
@@ -45,7 +45,7 @@ async def openai_embeddings(call: Call) -> Response:
 
 
 async def native_embeddings(call: Call) -> Response:
-    results = await _embed(call, *await asyncio.to_thread(_read, call))
+    results = await _embed(call, *await call.work(_read))
     entries = ({"index": index, "embedding": rows.tolist()} for index, rows in enumerate(results))
     return await asyncio.to_thread(lambda: wire.json_response(list(entries)))
 

@@ -48,7 +48,7 @@ class Exchange(ABC):
     @classmethod
     async def answer(cls, call: Call) -> Response:
         """Submits before it responds, so that a refusal is a plain HTTP error even with `stream`."""
-        exchange = await asyncio.to_thread(cls, call)
+        exchange = await call.work(cls)
         run = Run(call.model.engine, exchange.choices)
         call.cleanup.callback(run.cancel)
         await asyncio.to_thread(run.submit)

@@ -10,6 +10,8 @@ from pyllama.server.errors import NotSupportedError
 from pyllama.server.service import Model
 from pyllama.text import Tokenizer
 
+MAX_TEXTS = 2**14  # each costs a call of the tokenizer, however short it is
+
 Prompts = str | list[int | str | list[int | str]]
 
 
@@ -20,6 +22,10 @@ class Snippet(msgspec.Struct):
 
 def tokenize_prompts(tokenizer: Tokenizer, given: Prompts, field: str, most: int) -> list[list[int]]:
     """A prompt is text, ids or a mix. A list without any id is a list of prompts."""
+    if not isinstance(given, str):
+        parts = (part for entry in given for part in (entry if isinstance(entry, list) else [entry]))
+        if sum(isinstance(part, str) for part in parts) > MAX_TEXTS:
+            raise RequestError(f"{field} must hold at most {MAX_TEXTS} texts")
     if isinstance(given, str) or not given or any(isinstance(part, int) for part in given):
         return [_tokens(tokenizer, given, field)]
     if len(given) > most:

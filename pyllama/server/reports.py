@@ -50,7 +50,7 @@ def summary(done: Done) -> str:
 def logprobs(tokenizer: Tokenizer, request: Request, tokens: Iterable[Token]) -> list[Json]:
     def entry(id: int, logprob: float | None) -> Json:
         assert logprob is not None
-        piece = tokenizer.piece(id, request.special)
+        piece = tokenizer.piece(id, request.special is True)
         score = {"prob": math.exp(logprob)} if request.post_sampling_probs else {"logprob": logprob}
         return {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece), **score}
 

@@ -61,6 +61,7 @@ class _Tool(msgspec.Struct):
     name: str = ""
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = None
     format: _Syntax | None = None
     tools: "list[_Tool] | None" = None
 
@@ -142,7 +143,7 @@ def _tools(tools: list[_Tool], namespace: str | None) -> Iterator[tuple[ToolName
         if tool.type == "namespace":
             yield from _tools(tool.tools or [], tool.name)
         elif tool.type in ("function", "custom"):
-            description, parameters = tool.description or "", tool.parameters or {"type": "object", "properties": {}}
+            description, parameters = tool.description or "", tool.parameters
             if tool.type == "custom":
                 parameters = {"type": "object", "properties": {FREE_TEXT: {"type": "string"}}, "required": [FREE_TEXT]}
                 if tool.format and tool.format.definition:
@@ -150,7 +151,7 @@ def _tools(tools: list[_Tool], namespace: str | None) -> Iterator[tuple[ToolName
                         f"\n\nThe input must match this {tool.format.syntax} grammar:\n{tool.format.definition}"
                     )
             function = {"name": _flat(namespace, tool.name), "description": description, "parameters": parameters}
-            yield ToolName(tool.name, namespace, tool.type == "custom"), function
+            yield ToolName(tool.name, namespace, tool.type == "custom"), function | {"strict": tool.strict}
 
 
 def _messages(body: _Body) -> list[Json]:

@@ -1,6 +1,5 @@
 """The table of routes."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -35,7 +34,7 @@ class Route:
 
 
 def in_thread(handler: Callable[[Call], Response]) -> Handler:
-    return lambda call: asyncio.to_thread(handler, call)
+    return lambda call: call.work(handler)
 
 
 ROUTES = [

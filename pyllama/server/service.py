@@ -1,16 +1,24 @@
 """What a route works with: the served model, and the call that it answers."""
 
+import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from pyllama.engine.engine import Engine
 from pyllama.engine.sampling import Sampling
 from pyllama.server.errors import LoadingError, UnavailableError
 from pyllama.server.options import Options
 from pyllama.server.wire import Incoming
+
+T = TypeVar("T")
+
+# Tokenizing takes a hundred times a text's size in memory, so large bodies take turns and small ones pass them.
+_LARGE_BODY_BYTES = 2**20
+_large_bodies = ThreadPoolExecutor(2, "pyllama-large")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,3 +96,8 @@ class Call:
     @property
     def options(self) -> Options:
         return self.service.options
+
+    async def work(self, action: Callable[["Call"], T]) -> T:
+        """Runs what reads the body, off the event loop."""
+        workers = _large_bodies if len(self.body) > _LARGE_BODY_BYTES else None
+        return await asyncio.get_running_loop().run_in_executor(workers, action, self)

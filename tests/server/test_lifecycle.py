@@ -1,5 +1,6 @@
 import asyncio
 import json
+import queue
 import threading
 from contextlib import closing
 
@@ -115,21 +116,22 @@ def test_a_stream_is_kept_alive_in_the_queue_and_during_the_prompt(serve, engine
                 ticket.send(Progress(9, 1, 2, 0.5))
 
 
-def test_a_slow_tokenizer_blocks_nobody(client, engine):
-    entered, release = threading.Event(), threading.Event()
+def test_large_bodies_take_turns_and_block_nobody(client, engine):
+    entered, release = queue.SimpleQueue(), threading.Event()
 
     def encode(text, **_):
-        entered.set()
-        release.wait(PATIENCE)
-        return [5]
+        if text == "slow":
+            entered.put(threading.current_thread())
+            release.wait(PATIENCE)
+        return [len(text)]
 
     engine.tokenizer.encode = encode
-    slow = client.send("POST", "/tokenize", {"content": "x"})
-    assert entered.wait(PATIENCE)
-    engine.tokenizer.encode = lambda text, **_: [6]
-    assert client.post("/tokenize", {"content": "x"}).json() == {"tokens": [6]}
+    large = [client.send("POST", "/tokenize", b'{"content": "slow"}'.ljust(2**21)) for _ in range(4)]
+    threads = [entered.get(timeout=PATIENCE) for _ in range(2)]
+    assert client.post("/tokenize", {"content": "x"}).json() == {"tokens": [1]}
     release.set()
-    assert finish(slow).json() == {"tokens": [5]}
+    assert [finish(connection).json() for connection in large] == [{"tokens": [4]}] * 4
+    assert {entered.get(), entered.get()} <= set(threads)
 
 
 def test_a_shutdown_tells_clients_that_their_replies_are_cut(service, engine):

@@ -1,4 +1,6 @@
 import json
+import re
+import runpy
 
 import openai
 import pytest
@@ -197,3 +199,11 @@ def test_apply_template_shows_the_prompt_of_the_same_body(client, engine):
     body = {"messages": HI, "tools": [CHAT_TOOL]}
     client.post(CHAT, body).json()
     assert client.post("/apply-template", body).json() == {"prompt": engine.next_prompt()}
+
+
+def test_the_example_with_tools(client, engine, monkeypatch, capsys, pytestconfig):
+    engine.script = [call("disk_space", path="/"), "Plenty."]
+    monkeypatch.setattr("sys.argv", ["openai_tools.py", client.url])
+    runpy.run_path(pytestconfig.rootpath / "examples/openai_tools.py")
+    assert re.fullmatch(r'\[disk_space {"path": ?"/"}: \d+ GiB free]\nPlenty\.\n', capsys.readouterr().out)
+    assert engine.next_ticket().request.grammar and "GiB free" in engine.next_prompt()

@@ -3,8 +3,9 @@ import json
 import pytest
 
 from pyllama.errors import BusyError, ContextOverflowError
-from pyllama.server.body import MAX_BODY_BYTES, MAX_BRACKETS, MAX_DEPTH
+from pyllama.server.body import MAX_BODY_BYTES, MAX_DEPTH, MAX_MARKS
 from pyllama.server.fields import MAX_CHOICES
+from pyllama.server.prompts import MAX_TEXTS
 from tests.support.conversations import ANYWHERE, CHAT, GENERATING
 from tests.support.http import finish, receive
 
@@ -76,7 +77,7 @@ BAD_BODIES = {
         (b'{"temperature": 1e999}', "temperature must be a finite number"),
         (b"[]", "must be a JSON object"),
         (b"[" * 100_000, "nested too deeply"),
-        (b'{"a": [' + b"[]," * MAX_BRACKETS + b"1]}", "brackets"),
+        (b'{"a": [' + b"1," * MAX_MARKS + b"1]}", "commas and opening brackets"),
         ({}, "messages"),
         ({"messages": []}, "messages"),
         (said("user", None), "messages[0].content"),
@@ -117,6 +118,7 @@ BAD_BODIES = {
         ({"prompt": ["a", [9999]]}, "prompt[1][0]"),
         ({"prompt": ["a", ""]}, "prompt[1] is empty"),
         ({"prompt": ["a"] * (MAX_CHOICES + 1)}, "limit is 256"),
+        ({"prompt": [1] + ["a"] * (MAX_TEXTS + 1)}, "texts"),
         ({"prompt": ["a", "b"], "n": MAX_CHOICES}, "n times the number of prompts"),
     ],
     "/infill": [({"input_suffix": ""}, "input_prefix"), (ANYWHERE | {"input_extra": [{}]}, "input_extra[0]")],
@@ -142,6 +144,8 @@ def test_a_body_saved_on_windows(client):
 def test_the_size_limit(client):
     assert client.post("/tokenize", b"{}".ljust(MAX_BODY_BYTES)).json() == {"tokens": []}
     assert "16 MiB" in client.post("/tokenize", b"{}".ljust(MAX_BODY_BYTES + 1)).error(413, "invalid_request_error")
+    assert client.post("/tokenize", iter([b" " * 2**20] * 17)).status == 413  # chunked, so of no announced size
+    assert client.post("/tokenize", None, {"Content-Length": str(2**40)}).status == 413  # without waiting for it
 
 
 CHUNKED = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\nExpect: 100-continue\r\n\r\n"
