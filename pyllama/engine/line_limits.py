@@ -2,17 +2,14 @@
 
 import math
 from numbers import Integral, Real
-from reprlib import repr as brief
 
-from pyllama.errors import RequestError
+from pyllama.engine.sampling import check_number
 
 
 class LineLimits:
     def __init__(self, indent: int, milliseconds: float) -> None:
-        if isinstance(indent, bool) or not isinstance(indent, Integral):
-            raise RequestError(f"n_indent must be a whole number, not {brief(indent)}")
-        if isinstance(milliseconds, bool) or not (isinstance(milliseconds, Real) and milliseconds <= math.inf):
-            raise RequestError(f"t_max_predict_ms must be a number, not {brief(milliseconds)}")
+        check_number("n_indent", indent, Integral, -math.inf, math.inf, "a whole number")
+        check_number("t_max_predict_ms", milliseconds, Real, -math.inf, math.inf, "a number")
         self.reached = False
         self.has_new_line = False
         self._outdented = False

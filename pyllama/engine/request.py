@@ -20,7 +20,7 @@ class Request:
     stop: Sequence[str] = ()
     top_logprobs: int | None = None  # None: no log-probs; 0: only the chosen token's
     post_sampling_probs: bool = False  # the log-probs are those of the survivors of the sampling chain
-    special: bool | frozenset[int] = False  # control tokens to spell out in the text; think and tool tags always are
+    special: bool = False  # spell out control tokens in the text; think and tool tags always are
     grammar: Grammar | None = None  # holds for the reply, or with `thinking` for what follows the reasoning
     thinking: Thinking | None = None
     n_indent: int = 0  # end before the text of a line, the first apart, that is indented by less; 0 or less: off

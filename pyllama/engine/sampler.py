@@ -59,7 +59,7 @@ class Sampler:
         self._biased, self._bias = _biases(sampling, tokenizer)
         self._mirostat = Mirostat(sampling) if sampling.mirostat else None
         if self._mirostat:
-            self._chain = [stages.temperature(float(sampling.temperature)), self._mirostat]
+            self._chain: list[Stage] = [stages.temperature(float(sampling.temperature)), self._mirostat]
         else:
             self._chain = _chain(sampling, tokenizer, prompt, self.seed)
 
@@ -88,26 +88,26 @@ class Sampler:
 
 
 def check_logits(logits: Logits) -> None:
-    if not (math.isfinite(logits.max()) and math.isfinite(logits.min())):  # both are NaN if any logit is
+    if not math.isfinite(np.einsum("i->", logits)):  # twice as quick as sum(), or as min() and max()
         raise EngineError("the model computed logits that are not finite; its file may be damaged")
 
 
 def _chain(settings: Sampling, tokenizer: Tokenizer, prompt: Sequence[int], seed: int) -> list[Stage]:
     chain: list[tuple[str, Stage]] = []
-    for name in settings.samplers:
+    for place, name in enumerate(settings.samplers):
         if name == "temperature" and settings.temperature <= 0 and settings.dynatemp_range <= 0:
             while chain and chain[-1][0] in _KEEP_THE_BEST:
                 chain.pop()
-        if stage := _stage(name, settings, tokenizer, prompt, seed):
+        if stage := _stage(place, settings, tokenizer, prompt, seed):
             chain.append((name, stage))
     return [stage for _, stage in chain]
 
 
-def _stage(name: str, settings: Sampling, tokenizer: Tokenizer, prompt: Sequence[int], seed: int) -> Stage | None:
+def _stage(place: int, settings: Sampling, tokenizer: Tokenizer, prompt: Sequence[int], seed: int) -> Stage | None:
     """None if the settings leave it neutral."""
     min_keep = min(int(settings.min_keep), tokenizer.size)
     penalties = (settings.repeat_penalty, settings.frequency_penalty, settings.presence_penalty)
-    match name:
+    match settings.samplers[place]:
         case "penalties" if settings.repeat_last_n and penalties != (1, 0, 0):
             return Penalties(settings, tokenizer.size, prompt)
         case "dry" if settings.dry_multiplier and settings.dry_base >= 1 and settings.dry_penalty_last_n:
@@ -119,7 +119,8 @@ def _stage(name: str, settings: Sampling, tokenizer: Tokenizer, prompt: Sequence
         case "typ_p" if settings.typical_p < 1:
             return stages.typical(float(settings.typical_p), min_keep)
         case "top_p" if settings.top_p < 1:
-            return stages.top_p(float(settings.top_p), min_keep)
+            before_min_p = settings.samplers[place + 1 : place + 2] == ("min_p",)
+            return stages.top_p(float(settings.top_p), min_keep, float(settings.min_p) * before_min_p)
         case "min_p" if settings.min_p > 0:
             return stages.min_p(float(settings.min_p), min_keep)
         case "xtc" if settings.xtc_probability > 0 and settings.xtc_threshold <= 0.5:

@@ -103,16 +103,16 @@ class Sampling:
     def __post_init__(self) -> None:
         for names, allowed in _RANGES.items():
             for name in names.split():
-                _check(name, getattr(self, name), *allowed)
+                check_number(name, getattr(self, name), *allowed)
         if self.seed is not None:
-            _check("seed", self.seed, Integral, -(2**63), 2**64 - 1, "a whole number that fits in 64 bits")
+            check_number("seed", self.seed, Integral, -(2**63), 2**64 - 1, "a whole number that fits in 64 bits")
         if not isinstance(self.ignore_eos, bool):
             raise RequestError(f"ignore_eos must be true or false, not {brief(self.ignore_eos)}")
         if not isinstance(self.logit_bias, Mapping):
             raise RequestError(f"logit_bias must map token ids to numbers, not {brief(self.logit_bias)}")
         for token, bias in self.logit_bias.items():
-            _check("each key of logit_bias", token, Integral, 0, math.inf, "a token id")
-            _check(f"logit_bias for token {token}", bias, Real, -math.inf, _LARGEST, "a finite number or -inf")
+            check_number("each key of logit_bias", token, Integral, 0, math.inf, "a token id")
+            check_number(f"logit_bias for token {token}", bias, Real, -math.inf, _LARGEST, "a finite number or -inf")
         object.__setattr__(self, "logit_bias", dict(self.logit_bias))  # the caller may go on to change its own
         object.__setattr__(self, "samplers", _stage_names(self.samplers))
         object.__setattr__(self, "dry_sequence_breakers", _breakers(self.dry_sequence_breakers))
@@ -150,7 +150,7 @@ def _breakers(values: Sequence[str]) -> tuple[str, ...]:
     return breakers
 
 
-def _check(name: str, value: Any, kind: type, low: float, high: float, expected: str) -> None:
+def check_number(name: str, value: Any, kind: type, low: float, high: float, expected: str) -> None:
     plain = value.item() if isinstance(value, np.generic) else value
     if isinstance(plain, bool) or not isinstance(value, kind) or not low <= plain <= high:
         raise RequestError(f"{name} must be {expected}, not {brief(value)}")

@@ -72,7 +72,7 @@ class Dry:
             following, lengths = np.append(following, rest), np.append(lengths, np.zeros_like(rest))
         if not len(following):
             return candidates
-        tokens, places = np.unique(following, return_inverse=True)
+        tokens, places = np.unique(following.astype(np.intp), return_inverse=True)
         longest = np.zeros(len(tokens), np.intp)
         np.maximum.at(longest, places, lengths)
         cost = np.clip(self._multiplier * self._base ** (longest - self._allowed), -HUGE, HUGE)

@@ -33,7 +33,9 @@ class Candidates(NamedTuple):
         if count >= len(self.ids):
             return self
         if count <= _COLUMNS // 2:
-            return self.keep(np.sort(ranked(self.logits, count)))
+            indices = ranked(self.logits, count)
+            indices.sort()
+            return self.keep(indices)
         floor = np.partition(self.logits, -count)[-count]  # so many are too slow to rank
         kept = self.logits > floor
         kept[(self.logits == floor).nonzero()[0][: count - np.count_nonzero(kept)]] = True
@@ -47,7 +49,7 @@ class Candidates(NamedTuple):
         return self if self.logits.min() > -math.inf else self.keep((self.logits > -math.inf).nonzero()[0])
 
     def peak(self) -> float:
-        peak = float(self.logits[self.logits.argmax()])  # on a few dozen values, quicker than max()
+        peak: float = self.logits.item(self.logits.argmax())  # on a few dozen values, quicker than max()
         if peak == -math.inf:
             raise RequestError("logit_bias or ignore_eos has banned every token that could come next")
         return peak
@@ -55,7 +57,8 @@ class Candidates(NamedTuple):
     def weights(self) -> Logits:
         """The probabilities, scaled so that the highest is 1."""
         gaps = self.logits - self.peak()
-        return np.exp(gaps, out=gaps)
+        np.exp(gaps, out=gaps)
+        return gaps
 
     def logprobs(self) -> Logits:
         return (self.logits - self.peak()) - math.log(self.weights().sum())
@@ -109,20 +112,24 @@ def typical(share: float, min_keep: int) -> Stage:
     return stage
 
 
-def top_p(share: float, min_keep: int) -> Stage:
-    """Keeps the likeliest tokens, up to and including the one at which their probabilities reach `share`."""
+def top_p(share: float, min_keep: int, next_min_p: float) -> Stage:
+    """Keeps the likeliest tokens, up to and including the one at which their probabilities reach `share`.
+
+    If min-p comes next, what that will drop need not be sorted here.
+    """
+    floors = [next_min_p / 2] if next_min_p else [1e-3, 1e-5, 1e-7, 0]
 
     def stage(candidates: Candidates, _: Step) -> Candidates:
         head, weights = candidates, candidates.weights()
-        wanted = share * float(weights.sum())
-        if len(weights) > _FEW:  # only the head needs sorting
-            for floor in (1e-3, 1e-5, 1e-7):
+        wanted = share * float(np.add.reduce(weights))
+        if len(weights) > _FEW:
+            for floor in floors:
                 indices = (weights >= floor).nonzero()[0]
                 if weights[indices].sum() >= wanted:
-                    head, weights = candidates.keep(indices), weights[indices]
                     break
+            head, weights = candidates.keep(indices), weights[indices]
         running = np.add.accumulate(np.sort(weights)[::-1], dtype=np.float64)
-        count = int(running.searchsorted(wanted)) + 1
+        count = min(int(running.searchsorted(wanted)) + 1, len(running))
         return head.best(count) if count >= min_keep else candidates.best(min_keep)
 
     return stage
@@ -175,7 +182,7 @@ def dynamic_temperature(middle: float, spread: float, exponent: float) -> Stage:
 
 
 def _heated(candidates: Candidates, value: float) -> Candidates:
-    if max(abs(candidates.peak()), 1.0) >= value * 100 * HUGE:  # zero, or so near it that the logits would overflow
+    if value <= 0 or max(abs(candidates.peak()), 1.0) >= value * 100 * HUGE:  # or the logits would overflow
         return candidates.best(1)
     return Candidates(candidates.ids, candidates.logits / min(value, HUGE))
 
@@ -211,7 +218,7 @@ def _contenders(logits: Logits, count: int) -> Indices:
 def _fall(weights: Logits, uniform: float) -> tuple[int, float]:
     """The index on which a number in [0, 1) falls, and where in it, as another such number."""
     running = np.add.accumulate(weights, dtype=np.float64)
-    target = uniform * float(running[-1])
+    target = uniform * running.item(-1)
     index = int(running.searchsorted(target, side="right"))
-    before = float(running[index - 1]) if index else 0.0
-    return index, min((target - before) / float(weights[index]), 1 - 2**-53)
+    before = running.item(index - 1) if index else 0.0
+    return index, min((target - before) / weights.item(index), 1 - 2**-53)

@@ -103,8 +103,11 @@ class Grammar:
     def _checked(self) -> Self:
         definition = self.definition([0] * len(self.tokens))
         small = len(self.source) <= _SAFE_BYTES and sum(map(self.source.count, "([{\n")) <= _SAFE_LEVELS
-        if not small and (fault := _fault_in_trial(definition)):
-            raise self.refusal(fault)
+        try:
+            if not small and _crashes(definition):
+                raise self.refusal("its references are nested too deeply")
+        except subprocess.TimeoutExpired:
+            raise self.refusal(f"it takes more than {MAX_COMPILE_SECONDS} seconds to compile") from None
         failed, messages = LLMatcher.validate_grammar_with_warnings(definition, limits=LIMITS)
         if failed:
             raise self.refusal(messages[0])
@@ -112,13 +115,10 @@ class Grammar:
 
 
 @functools.lru_cache(maxsize=32)  # an agent sends the same tools with every request
-def _fault_in_trial(definition: str) -> str | None:
+def _crashes(definition: str) -> bool:
     command = [sys.executable, "-P", "-c", _TRIAL]
-    try:
-        trial = subprocess.run(command, input=definition.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
-    except subprocess.TimeoutExpired:
-        return f"it takes more than {MAX_COMPILE_SECONDS} seconds to compile"
-    return "its references are nested too deeply" if trial.returncode < 0 else None
+    trial = subprocess.run(command, input=definition.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS)
+    return trial.returncode < 0
 
 
 def json_rule(schema: Mapping[str, Any] | bool, field: str = "json_schema") -> str:

@@ -3,7 +3,7 @@
 import re
 import threading
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,22 +18,19 @@ _TAG = re.compile(rb"<.+>|\[\w+\]")
 _LONGEST_TAG = 64
 
 _Table = tuple[LLTokenizer, dict[int, int]]  # and the token for each single byte
-_tables: weakref.WeakKeyDictionary[Tokenizer, dict[bool | frozenset[int], _Table]] = weakref.WeakKeyDictionary()
+_tables: weakref.WeakKeyDictionary[Tokenizer, dict[bool, _Table]] = weakref.WeakKeyDictionary()
 _tables_lock = threading.Lock()
 
 
 class Spelling:
     """The text that tokens have in one reply. `special` is as in TextStream."""
 
-    def __init__(self, tokenizer: Tokenizer, special: bool | Collection[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, special: bool) -> None:
         self.tokenizer = tokenizer
-        # Without the tokens that are spelled out anyway, so that requests share a table.
-        self.special = special if isinstance(special, bool) else frozenset(t for t in special if not tokenizer.piece(t))
+        self.special = bool(special)
 
     def piece(self, token: int) -> bytes:
-        if token in self.tokenizer.end_ids:
-            return b""
-        return self.tokenizer.piece(token, self.special if isinstance(self.special, bool) else token in self.special)
+        return b"" if token in self.tokenizer.end_ids else self.tokenizer.piece(token, self.special)
 
     def tokens(self, text: str, parse_special: bool = True) -> list[int]:
         """Tokens that spell exactly this text in the middle of a reply; none if the vocabulary cannot."""
@@ -132,10 +129,9 @@ class Matcher:
 def _table(spelling: Spelling) -> _Table:
     with _tables_lock:
         tables = _tables.setdefault(spelling.tokenizer, {})
-        key = spelling.special or False
-        if key not in tables:
-            tables[key] = _build_table(spelling)
-        return tables[key]
+        if spelling.special not in tables:
+            tables[spelling.special] = _build_table(spelling)
+        return tables[spelling.special]
 
 
 class _Source(SimpleNamespace):

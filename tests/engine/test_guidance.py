@@ -94,7 +94,7 @@ def test_a_tag_is_a_plain_string_and_gets_its_own_token(tokenizer):
 def test_a_control_token_is_text_only_if_the_request_spells_it():
     grammar, [token] = Grammar.gbnf("root ::= .{12}"), PLAIN.encode("<|im_start|>")
     assert token not in reply(PLAIN, token, grammar=grammar).ids
-    assert reply(PLAIN, token, grammar=grammar, special=frozenset([token])).text == "<|im_start|>"
+    assert reply(PLAIN, token, grammar=grammar, special=True).text == "<|im_start|>"
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,9 @@ def test_each_stage_follows_its_rule(letter):
         compare(seed, letter, len(PIECES), 10 if letter in "ed" else 2)
 
 
-@pytest.mark.parametrize("letter", "eskypmxt")
+@pytest.mark.parametrize("letter", [*"eskypmxt", "pm"])
 def test_each_stage_follows_its_rule_on_a_large_vocabulary(letter):
-    for seed in range(4):
+    for seed in range(10 if "p" in letter else 3):
         compare(seed, letter, 2500, 1)
 
 
