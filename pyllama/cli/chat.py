@@ -33,7 +33,7 @@ COMMAND = replace(
     groups={
         "Model": [*MODEL, *HUB],
         "Conversation": CONVERSATION,
-        "Engine": ENGINE,
+        "Engine": [replace(flag, default=1) if flag.key == "parallel" else flag for flag in ENGINE],
         "Chat": CHAT,
         "Replies": REPLIES,
         "Sampling": SAMPLING,
@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    engine, request = load({**values, "parallel": 1})
+    engine, request = load(values)
     with closing(engine):
         screen = Screen()
         conversation = Conversation(engine, request, chat_options(values), screen)
@@ -82,7 +82,7 @@ class Session:
         while True:
             try:
                 if first:
-                    first, text = None, first
+                    text, first = first, None
                     self._ask(text.strip())
                 else:
                     self._obey(self._read("\n> "))

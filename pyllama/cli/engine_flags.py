@@ -15,7 +15,7 @@ _MAX_CPUS = 1 << 14
 _DEFAULT = EngineConfig()
 _KV_TYPE = choice(*KV_TYPES)
 _KV_NAMES = " or ".join(KV_TYPES)
-_LOAD_MODES: dict[str, dict[str, bool]] = {
+_LOAD_MODES: dict[str, dict[str, Any]] = {
     "auto": {},
     "none": {"mmap": False},
     "dio": {"mmap": False},

@@ -18,7 +18,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 def _sampler(usage: str, key: str, help: str, kind: Callable[[str], Any] | None = None) -> Flag:
     """The flag for a field of Sampling, which knows its range. It has no default, since the file may have one."""
     built_in = getattr(_BUILT_IN, key)
-    convert = kind or (integer() if isinstance(built_in, int) else number())
+    convert: Callable[[str], Any] = kind or (integer() if isinstance(built_in, int) else number())
 
     def read(text: str) -> Any:
         try:

@@ -117,7 +117,7 @@ def _explain(repo: str, error: Exception) -> ModelError:
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return ModelError(f"there is no repository {repo} on the hub; check the name, or set HF_TOKEN if it is private")
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return ModelError(f"{repo} is not in the cache, and HF_HUB_OFFLINE forbids downloading it; unset that once")
+        return ModelError(f"{repo} is not in the cache, and --offline or HF_HUB_OFFLINE forbids a download; allow one")
     if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
         return unwritable(error)
     cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__

@@ -2,7 +2,6 @@
 
 import http.server
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -12,20 +11,17 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from tests.support.checkpoints import write_checkpoint
 from tests.support.http import SCRIPTS, finish, server_process
 from tests.support.tiny_models import Q8_0
 
 
-def stop(process, number=signal.SIGTERM):
-    """Gives the rest of the log. The time allowed only tells an exit from a hang."""
-    process.send_signal(number)
+def stop(process):
+    """The time allowed only tells an exit from a hang."""
+    process.terminate()
     assert process.wait(30) == 0
     log = process.stderr.read()
     assert "Traceback" not in log and log.endswith("stopped\n")
-    return log
 
 
 @contextmanager
@@ -59,7 +55,7 @@ def test_while_importing():
 
 
 def test_while_downloading(tmp_path, monkeypatch):
-    sending, ended = threading.Event(), threading.Event()
+    sending, ended, tokens = threading.Event(), threading.Event(), []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self, size=1 << 20):
@@ -69,6 +65,7 @@ def test_while_downloading(tmp_path, monkeypatch):
             self.end_headers()
 
         def do_GET(self):
+            tokens.append(self.headers["Authorization"])
             if self.path.startswith("/api/"):
                 body = json.dumps({"id": "a/b", "sha": "0" * 40, "siblings": [{"rfilename": "m.gguf"}]}).encode()
                 self.do_HEAD(len(body))
@@ -86,12 +83,13 @@ def test_while_downloading(tmp_path, monkeypatch):
         monkeypatch.setenv("PYLLAMA_CACHE", str(tmp_path))
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         try:
-            with server_process("-hf", "a/b", "-hft", "unused", until="listening") as (process, _):
+            with server_process("-hf", "a/b", "-hft", "made-up", until="listening") as (process, _):
                 assert sending.wait(60)
                 stop(process)
         finally:
             ended.set()
             hub.shutdown()
+    assert set(tokens) == {"Bearer made-up"}
     assert list(tmp_path.rglob("*.gguf")) == [] and not (tmp_path / "resolved").exists()
 
 
@@ -130,8 +128,7 @@ Tokenizer.encode = lambda self, text, **options: hang() if text == "long" else e
             stop(process)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_while_reading_a_prompt_and_streaming(tiny_file, number):
+def test_while_reading_a_prompt_and_streaming(tiny_file):
     flags = "-m", tiny_file("llama", Q8_0), "-t", 1, "-c", 200_000, "--ignore-eos"
     with server_process(*flags) as (process, client):
         prompts = "x", [5] * 100_000
@@ -140,7 +137,7 @@ def test_while_reading_a_prompt_and_streaming(tiny_file, number):
         ]
         for stream in streams:
             stream.sock.recv(1, socket.MSG_PEEK)  # waits for the reply to begin
-        os.kill(process.pid, number)  # and once more below, as impatient people do
-        stop(process, number)
+        process.send_signal(signal.SIGINT)  # a second signal must not cut the streams' ends off
+        stop(process)
         for stream in streams:
             assert "shutting down" in finish(stream).events()[-1]["error"]["message"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import resource
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -148,6 +149,19 @@ def test_a_failed_or_deleted_shard_is_fetched_on_the_next_try(quants):
     open_model(resolve_model(f"{REPO}:Q8_0")).paths[1].resolve().unlink()
     assert len(open_model(resolve_model(f"{REPO}:Q8_0")).tensors) == 4
     assert quants.downloads == [first, second, second]
+
+
+def test_a_disk_that_fills_during_a_download_leaves_no_model(hub, cache):
+    write_gguf(hub.folder / "m.gguf", tensors=400)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.raises(ModelError, match=r"cannot be written \(File too large\); free some space"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, before[1]))
+        try:
+            resolve_model(REPO)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert list(cache.rglob("*.gguf")) == []
+    assert len(open_model(resolve_model(REPO)).tensors) == 400
 
 
 def test_what_other_tools_downloaded_is_reused(hub, tmp_path):
