@@ -106,10 +106,11 @@ def mixed_request(server: Server, seed: int) -> None:
 
 def memory(args: argparse.Namespace) -> Iterator[Row]:
     marks = [args.requests * fifth // 5 for fifth in range(6)]
-    with serve(*engine_flags(args), "-c", 2048, "--cache-ram", 32) as server, ThreadPoolExecutor(4) as pool:
+    with serve(*engine_flags(args), "-c", 2048, "--cache-ram", args.cache_ram) as server, ThreadPoolExecutor(4) as pool:
         for done, goal in pairwise(marks):
             list(pool.map(partial(mixed_request, server), range(done, goal)))
-            yield f"Memory after {goal} mixed requests", "MiB", [server.process.memory_info().rss / 2**20]
+            cached, resident = server.metric("pyllama:kv_cache_bytes"), server.process.memory_info().rss
+            yield f"Memory after {goal} mixed requests (cache: {cached / 2**20:.0f} MiB)", "MiB", [resident / 2**20]
 
 
 def speculation(args: argparse.Namespace, plain: Server) -> Iterator[Row]:
@@ -146,6 +147,7 @@ def main() -> None:
     parser.add_argument("--kv", default="q8_0", help="the type of the KV cache")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=1000, help="for the part on memory")
+    parser.add_argument("--cache-ram", type=int, default=32, help="MiB, likewise; it should be full early on")
     args = parser.parse_args()
 
     print("| Measure | Median | Range | Unit | Samples |\n|---|--:|--:|---|--:|")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,15 @@ class Server:
             with connection.getresponse() as response:
                 yield response
 
+    def metric(self, name: str) -> float:
+        with closing(http.client.HTTPConnection(self.address)) as connection:
+            connection.request("GET", "/metrics")
+            families = text_string_to_metric_families(connection.getresponse().read().decode())
+            return next(family.samples[0].value for family in families if family.name == name)
+
     def complete(self, prompt: str | list[int], tokens: int, **fields: Any) -> Streamed:
-        started, arrivals, text = time.perf_counter(), [], ""
+        arrivals: list[float] = []
+        started, text = time.perf_counter(), ""
         with self.post("/completion", {"prompt": prompt, "n_predict": tokens, "stream": True, **fields}) as response:
             for event in (json.loads(line[6:]) for line in response if line.startswith(b"data: ")):
                 text += event["content"]
@@ -53,7 +61,18 @@ class Server:
 
 @contextmanager
 def serve(*flags: object) -> Iterator[Server]:
-    command = [sys.executable, "-m", "pyllama", "serve", "--host", "127.0.0.1", "--port", "0", *map(str, flags)]
+    command = [
+        sys.executable,
+        "-m",
+        "pyllama",
+        "serve",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        "0",
+        "--metrics",
+        *map(str, flags),
+    ]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as process:
         try:
             while not re.search(r"\bready\b", text := Path(log.name).read_text(errors="replace")):

@@ -112,7 +112,8 @@ class LLM:
         batch = _as_batch(prompt, Number)
         if batch is not None and pooling == "none":
             raise RequestError('the pooling "none" takes one text at a time')
-        prompts = [tokens_of(self._engine, each) for each in ([prompt] if batch is None else batch)]
+        given: Sequence[Any] = [prompt] if batch is None else batch
+        prompts = [tokens_of(self._engine, each) for each in given]
         start = partial(self._engine.embed, pooling=pooling, normalize=normalize)
         with closing(self._in_turn(prompts, start, lambda future: future.cancel())) as futures:
             rows = np.concatenate([np.empty((0, self._engine.spec.width), np.float32), *(f.result() for f in futures)])

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from pyllama.engine.status import WAIT_BOUNDS, Status, Waits
 from pyllama.server.service import Call
@@ -64,5 +63,5 @@ def _ratio(amount: float, per: float) -> float:
 
 
 def _histogram(name: str, meaning: str, waits: Waits) -> Metric:
-    buckets = [(floatToGoString(bound), count) for bound, count in zip(WAIT_BOUNDS, waits.counts, strict=True)]
-    return HistogramMetricFamily(name, meaning, buckets, waits.seconds)
+    bounds = [*map(str, WAIT_BOUNDS[:-1]), "+Inf"]
+    return HistogramMetricFamily(name, meaning, list(zip(bounds, waits.counts, strict=True)), waits.seconds)

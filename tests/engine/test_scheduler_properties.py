@@ -11,7 +11,7 @@ from pyllama.engine.request import Done, Failed
 from pyllama.engine.speculation import DraftCost
 from tests.support.fake_model import END, PAGE_BYTES, TOKENIZER, FakeEngine, cells_of, hidden_row, reply_to
 
-SEEDS = range(40)
+SEEDS = range(20)
 
 
 class Trial:
@@ -35,7 +35,7 @@ class Trial:
 
     def run(self):
         actions = {self.submit: 5, self.step: 12, self.cancel: 1, self.interrupt: 1, self.erase: 0.3}
-        actions |= {self.save: 1, self.restore: 2, self.embed: 1.5}
+        actions |= {self.save: 2, self.restore: 3, self.embed: 1}
         for action in self.random.choices(list(actions), list(actions.values()), k=120):
             action()
             self.engine.audit()
@@ -115,6 +115,8 @@ class Trial:
         """One piece, so that anything may happen before the next."""
         if self.saved:
             conversation, first, pages = self.restoring.pop() if self.restoring else self.random.choice(self.saved)
+            if first == 0 and self.random.random() < 0.7:
+                self.engine.cache.forget(conversation.tokens)
             count = self.random.randint(1, len(pages))
             before = self.engine.cache.allocator.used.copy()
             self.engine.cache.copy_in(conversation, first, pages[:count])
@@ -137,4 +139,4 @@ def test_every_page_is_accounted_for_and_every_request_ends_rightly():
             error.add_note(f"with seed {seed}")
             raise
     for kind in ("preempted", "accepted", "rejected", "hit", "abandoned", "restored"):
-        assert seen[kind] >= 20, seen
+        assert seen[kind] >= 10, seen

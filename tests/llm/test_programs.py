@@ -13,6 +13,8 @@ ROUGH_USE = """
 import atexit, gc, os, sys, threading, warnings
 from pyllama import LLM, EngineError
 
+HI = [{"role": "user", "content": "Hi"}]
+
 def load():
     return LLM(sys.argv[1], threads=2)
 
@@ -23,7 +25,7 @@ def refused(action):
         return True
 
 def keep_asking(llm, asked):
-    while not refused(lambda: llm.generate("x", max_tokens=2)):
+    while not refused(lambda: llm.chat(HI, max_tokens=2)):
         asked.set()
 
 def start_threads(llm, **options):
@@ -51,14 +53,14 @@ assert threading.active_count() == 1
 
 # Forked in mid-reply. The child is refused, can load a model of its own, and exits as usual.
 llm = load()
-stream, other = (llm.stream("x", ignore_eos=True) for _ in range(2))
+stream, other = (llm.stream_chat(HI, ignore_eos=True) for _ in range(2))
 warnings.simplefilter("ignore", DeprecationWarning)
 if os.fork() == 0:
-    assert refused(stream.result) and refused(lambda: list(other)) and refused(lambda: llm.embed("x"))
+    assert refused(stream.result) and refused(lambda: list(other)) and refused(lambda: llm.chat(HI))
     llm.close()
-    assert load().generate("x", max_tokens=1).tokens
+    assert load().chat(HI, max_tokens=1).tokens
     sys.exit()
-assert os.wait()[1] == 0 and next(stream)
+assert os.wait()[1] == 0 and next(stream) and llm.chat(HI, max_tokens=1).tokens
 
 # The program ends with work running.
 start_threads(llm, daemon=True)
