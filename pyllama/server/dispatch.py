@@ -6,9 +6,10 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from reprlib import repr as brief
 
+from pyllama.errors import EngineError
 from pyllama.server import access
 from pyllama.server.body import MAX_BODY_BYTES
-from pyllama.server.errors import NotFoundError, NotSupportedError, StalledError, TooLargeError
+from pyllama.server.errors import NotFoundError, NotSupportedError, StalledError, TooLargeError, UnavailableError
 from pyllama.server.options import Options
 from pyllama.server.routes import ROUTES, Route
 from pyllama.server.service import Call, Service
@@ -29,6 +30,8 @@ async def respond(service: Service, incoming: Incoming) -> AsyncIterator[Respons
         except ConnectionError:
             raise  # nobody is left to answer
         except Exception as error:
+            if isinstance(error, EngineError) and service.closed:  # it came just as the engine was being closed
+                error = UnavailableError("the server is shutting down")
             response = error_response(error, matches[0][0].error_body if matches else error_body)
         yield replace(response, headers={**response.headers, **cors})
 

@@ -13,6 +13,7 @@ from pyllama.server.chat_fields import ChatFields
 from pyllama.server.fields import Length, LogprobCount, ResponseFormat
 from pyllama.server.wire import Json
 from pyllama.text.grammar import Grammar
+from pyllama.text.messages import read_arguments
 
 FREE_TEXT = "input"  # models know only functions, so a custom tool becomes one with this one argument
 
@@ -194,7 +195,8 @@ def _message(item: Json, where: str) -> Json | None:
             return {"role": "assistant", "reasoning_content": text} if text else None
         case "function_call" | "custom_tool_call" as kind:
             call = validate(item, _Call, where)
-            arguments = _arguments(call.arguments, where) if kind == "function_call" else {FREE_TEXT: call.input}
+            given = call.arguments if kind == "function_call" else {FREE_TEXT: call.input}
+            arguments = read_arguments(given, f"{where}.arguments")
             function = {"name": _flat(call.namespace, call.name), "arguments": arguments}
             return {"role": "assistant", "tool_calls": [{"id": call.call_id, "function": function}]}
         case "function_call_output" | "custom_tool_call_output":
@@ -204,13 +206,6 @@ def _message(item: Json, where: str) -> Json | None:
             return None
         case kind:
             raise RequestError(f"{where} has the type {brief(kind)}, which this server does not support")
-
-
-def _arguments(text: str, where: str) -> Json:
-    try:
-        return msgspec.json.decode(text.strip() or "{}", type=dict)
-    except (msgspec.DecodeError, RecursionError):
-        raise RequestError(f"{where}.arguments must be the text of a JSON object") from None
 
 
 def _text(parts: Parts, where: str) -> str:

@@ -55,7 +55,7 @@ class Service:
         self.options = options or Options()
         self._model: Model | None = None
         self._loaded = 0.0
-        self._closed = False
+        self.closed = False
 
     def loading(self, done: int, total: int) -> None:
         """Has the form of the engine's `on_load`."""
@@ -66,10 +66,10 @@ class Service:
 
     def close(self) -> None:
         """Refuses further calls. The engine is its owner's to close."""
-        self._closed = True
+        self.closed = True
 
     def model(self) -> Model:
-        if self._closed:
+        if self.closed:
             raise UnavailableError("the server is shutting down")
         if self._model is None:
             raise LoadingError(self._loaded)

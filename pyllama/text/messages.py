@@ -69,12 +69,21 @@ def _call(given: object, where: str) -> dict[str, Any]:
     function = _fields(call.get("function"), f"{where}.function")
     if not isinstance(function.get("name"), str):
         raise RequestError(f"{where}.function.name must be a string")
-    arguments = function.get("arguments", "")
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments.strip() or "{}")
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where}.function.arguments is not valid JSON: {error}") from None
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"{where}.function.arguments must be a JSON object, not {brief(arguments)}")
+    arguments = read_arguments(function.get("arguments", ""), f"{where}.function.arguments")
     return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+
+
+def read_arguments(arguments: object, where: str) -> Mapping[str, Any]:
+    """Of a call in the history, from an object or its JSON."""
+    if isinstance(arguments, str):
+        text = arguments.strip()
+        try:
+            arguments = json.loads(text or "{}")
+        except (ValueError, RecursionError) as error:
+            # A streamed call was cut off. Agents send it back with every later request, so a refusal would be final.
+            if text.startswith("{"):
+                return {}
+            raise RequestError(f"{where} is not valid JSON: {error}") from None
+    if not isinstance(arguments, Mapping):
+        raise RequestError(f"{where} must be a JSON object, not {brief(arguments)}")
+    return arguments

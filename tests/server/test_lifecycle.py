@@ -145,6 +145,15 @@ def test_a_shutdown_tells_clients_that_their_replies_are_cut(service, engine):
     assert (error["error"]["code"], end) == (503, "[DONE]")
 
 
+def test_a_request_that_meets_a_closing_engine_is_told_to_try_again(client, service, engine, monkeypatch):
+    def submit(request, sink):
+        service.close()
+        raise EngineError("the model is closed")
+
+    monkeypatch.setattr(engine, "submit", submit)
+    assert "shutting down" in client.post(CHAT, ANYWHERE).error(503, "unavailable_error")
+
+
 def test_the_routes_run_without_aiohttp_and_an_unsent_stream_is_cancelled(service, engine):
     engine.ending = None
 

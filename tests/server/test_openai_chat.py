@@ -124,6 +124,17 @@ def test_a_reply_that_is_cut_after_a_call_does_not_pass_for_a_whole_one(chat, en
     assert (choice.finish_reason, choice.message.content, len(choice.message.tool_calls)) == ("length", None, 1)
 
 
+def test_a_conversation_goes_on_after_a_streamed_call_was_cut_off(chat, engine):
+    engine.text, engine.ending = call(city="A town " * 50)[:-50], "length"
+    [choice] = both_ways(chat, tools=[CHAT_TOOL])[1].choices
+    [cut] = choice.message.tool_calls
+    assert choice.finish_reason == "length" and cut.function.arguments.startswith('{"city"')
+    engine.next_ticket(), engine.next_ticket()
+    history = [*HI, choice.message, {"role": "tool", "tool_call_id": cut.id, "content": "not JSON"}]
+    chat.create(model="any", messages=history, tools=[CHAT_TOOL])
+    assert in_order(engine.next_prompt(), call(), "not JSON")
+
+
 @pytest.mark.parametrize(
     ("reasoning_format", "whole", "streamed"),
     [

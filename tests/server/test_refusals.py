@@ -108,7 +108,7 @@ BAD_BODIES = {
         ({"input": []}, "input"),
         ({"input": [{"type": "item_reference"}]}, "input[0] has the type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "{"}]}, "input[0].arguments"),
+        ({"input": [{"type": "function_call", "call_id": "1", "name": "f", "arguments": "x"}]}, "input[0].arguments"),
         (ANYWHERE | {"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format"),
     ],
     "/completion": [

@@ -221,7 +221,7 @@ def test_a_failing_template_is_a_request_error(source, message):
         ({"messages": [user("\udc00")]}, "lone surrogate"),
         ({"messages": [assistant("", reasoning_content=1)]}, "reasoning_content"),
         ({"messages": [assistant("", tool_calls=[{}])]}, "tool_calls[0].function must be"),
-        ({"messages": [calling("{")]}, "arguments is not valid JSON"),
+        ({"messages": [calling("x")]}, "arguments is not valid JSON"),
         ({"messages": [calling("[" * 100_000)]}, "arguments is not valid JSON"),
         ({"messages": [calling("[]")]}, "arguments must be a JSON object"),
         ({"messages": [calling('{"a":' * 99 + "1" + "}" * 99)]}, "more than 64 levels"),
