@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from pyllama.cli import info_report, serve_flags
-from pyllama.cli.engine_flags import engine_config
+from pyllama.cli.engine_flags import engine_config, model_path
 from pyllama.cli.flags import Flag
+from pyllama.cli.logs import parse_and_log
 from pyllama.engine import summary
 from pyllama.engine.config import EngineConfig
 from pyllama.engine.plan import Plan, make_plan, threads_for
@@ -23,7 +24,7 @@ from pyllama.hardware.memory import format_size, usable_memory
 from pyllama.hardware.threads import ThreadPlan
 from pyllama.hardware.topology import Node, Topology, count_cores, read_topology
 from pyllama.hardware.workers import refusals, start_pool
-from pyllama.modelfile import ModelFile, open_model, resolve_model
+from pyllama.modelfile import ModelFile, open_model
 from pyllama.models import ModelSpec, describe
 from pyllama.models.loader import check_types
 from pyllama.models.work import token_work
@@ -49,7 +50,7 @@ COMMAND = replace(
 
 
 def main(argv: list[str]) -> int:
-    values = COMMAND.parse(argv)
+    values = parse_and_log(COMMAND, argv)
     report = make_report(values, read_topology())
     print(json.dumps(report, indent=2) if values["json"] else info_report.render(report))
     return 0
@@ -74,7 +75,7 @@ def make_report(values: Mapping[str, Any], topology: Topology) -> dict[str, Any]
     }
     spec = None
     if values["model"] or values["hf_repo"] or values["hf_file"]:
-        path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
+        path = model_path(values)
         file = open_model(path)
         spec = describe(file)
         check_types(file, isa)
