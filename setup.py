@@ -1,10 +1,11 @@
 """Builds csrc/, with the kernels once for each instruction set, into the Cython extension.
 
-PYLLAMA_SANITIZE=address,undefined (or thread) makes an instrumented build.
+PYLLAMA_KERNELS=avx2,portable builds only those sets, and PYLLAMA_SANITIZE=address,undefined an instrumented build.
 """
 
 import os
 import platform
+import runpy
 import shlex
 import subprocess
 import sysconfig
@@ -16,18 +17,24 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SANITIZE = os.environ.get("PYLLAMA_SANITIZE", "")
-SANITIZER_FLAGS = [f"-fsanitize={SANITIZE}", "-fno-sanitize-recover=all", "-g1"] if SANITIZE else []
+# At -Og loops are not unrolled, which with a check on every load would take many minutes to compile.
+SANITIZER_FLAGS = [f"-fsanitize={SANITIZE}", "-fno-sanitize-recover=all", "-g1", "-Og"] if SANITIZE else []
 BUILD = Path("build", f"native-{SANITIZE}" if SANITIZE else "native")
 
 # Logits must not depend on where the compiler would have fused a multiply and an add.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
-FLAGS += ["-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-uninitialized", "-Icsrc", *SANITIZER_FLAGS]
+FLAGS += ["-fno-strict-aliasing", "-Wall", "-Wextra", "-Wno-uninitialized", "-Icsrc", f"-I{BUILD}"]
+FLAGS += SANITIZER_FLAGS
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512BW = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # In link order. Where objects share an inline function of the standard library, the linker keeps the first copy,
 # which must be the one that asks least of the CPU.
-ISAS = {"portable": [], "avx2": AVX2, "avx512": AVX512} if platform.machine() == "x86_64" else {"portable": []}
+X86_ISAS = {"avx2": AVX2, "avx512bw": AVX512BW, "avx512": [*AVX512BW, "-mavx512vnni"]}
+ISAS = {"portable": [], **(X86_ISAS if platform.machine() == "x86_64" else {})}
+WANTED = (os.environ.get("PYLLAMA_KERNELS") or ",".join(ISAS)).split(",")
+if not set(WANTED) <= set(ISAS):
+    raise SystemExit(f"PYLLAMA_KERNELS must name some of {', '.join(ISAS)}, with commas between them")
 
 
 def units() -> list[tuple[Path, Path, list[str]]]:
@@ -37,8 +44,14 @@ def units() -> list[tuple[Path, Path, list[str]]]:
     result: list[tuple[Path, Path, list[str]]] = [(source, BUILD / f"{source.stem}.o", []) for source in common]
     for level, (name, flags) in enumerate(ISAS.items()):
         defines = [f"-DPL_ISA={name}", f"-DPL_ISA_LEVEL={level}"]
-        result += [(source, BUILD / f"{name}-{source.stem}.o", defines + flags) for source in kernels]
+        result += [(source, BUILD / f"{name}-{source.stem}.o", defines + flags) for source in kernels if name in WANTED]
     return result
+
+
+def write_codebooks(target: Path) -> None:
+    text = runpy.run_path("csrc/formats/codebooks.py")["header"]()
+    if not target.exists() or target.read_text() != text:
+        target.write_text(text)
 
 
 def compile_unit(source: Path, target: Path, flags: list[str]) -> str:
@@ -57,6 +70,7 @@ class BuildNative(build_ext):  # type: ignore[misc]
         # Only this module calls csrc/ directly; the others go through an instruction set's table of functions.
         if extension.name == "pyllama.native.runtime":
             BUILD.mkdir(parents=True, exist_ok=True)
+            write_codebooks(BUILD / "codebooks.h")
             with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
                 extension.extra_objects = list(pool.map(lambda unit: compile_unit(*unit), units()))
             extension.depends += extension.extra_objects

@@ -11,30 +11,29 @@
 #include <cpuid.h>
 #endif
 
-namespace pl {
-namespace portable {
-extern const pl_isa kIsa;
-}
-namespace avx2 {
-extern const pl_isa kIsa;
-}
-namespace avx512 {
-extern const pl_isa kIsa;
-}
-}  // namespace pl
+// Weak, so that the address is null for a set that the build left out.
+#define PL_DECLARE(isa)                           \
+  namespace pl::isa {                             \
+  extern const pl_isa kIsa __attribute__((weak)); \
+  }
+PL_DECLARE(portable)
+PL_DECLARE(avx2)
+PL_DECLARE(avx512bw)
+PL_DECLARE(avx512)
 
 const pl_isa* pl_isa_at(int index) {
+  const auto reached = [&](const pl_isa* isa) { return isa && index-- == 0; };
 #ifdef __x86_64__
   unsigned a, b, c = 0, d;
   __get_cpuid(1, &a, &b, &c, &d);
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (c & bit_F16C);
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-                      __builtin_cpu_supports("avx512vnni");
-  if (avx512 && index-- == 0) return &pl::avx512::kIsa;
-  if (avx2 && index-- == 0) return &pl::avx2::kIsa;
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni") && reached(&pl::avx512::kIsa)) return &pl::avx512::kIsa;
+  if (avx512 && reached(&pl::avx512bw::kIsa)) return &pl::avx512bw::kIsa;
+  if (avx2 && reached(&pl::avx2::kIsa)) return &pl::avx2::kIsa;
 #endif
-  return index == 0 ? &pl::portable::kIsa : nullptr;
+  return reached(&pl::portable::kIsa) ? &pl::portable::kIsa : nullptr;
 }
 
 pl_pool* pl_pool_create(const pl_seat* seats, int count, const int32_t* node_ids, int nodes, int spin) {

@@ -123,6 +123,7 @@ typedef struct {
   float* logits;  // a row for each output, in the order of the sequences
   int32_t logits_stride;
   int32_t timed;
+  int32_t hidden;  // the rows are the normalized inputs of the output head, in place of its results
 } pl_batch;
 
 enum {

@@ -10,7 +10,7 @@ from pyllama.native.runtime import supported_isas
 from tests.support.tiny_models import F32, write_model
 
 
-@pytest.fixture(params=["avx512", "avx2", "portable"])
+@pytest.fixture(params=["avx512", "avx512bw", "avx2", "portable"])
 def isa(request):
     if request.param not in supported_isas():
         pytest.skip(f"this CPU cannot run the {request.param} kernels")

@@ -21,7 +21,7 @@ struct Nibbles : Layout<32, (HasMin ? 4 : 2) + 4 * Bits> {
     const VU low = nibbles(Base::word(chunk, kLow + step % 4, sub), step / 4);
     if (Bits == 4) return low;
     const VU fifth = Base::word(chunk, kFifth, sub);
-    return low | ((step < 4 ? fifth << (4 - step) : fifth >> (step - 4)) & 0x10101010);
+    return low | (move_bit(fifth, step, 4) & 0x10101010);
   }
 
   // Moves the fifth bit of weight 4 * step + i to bit `step` of byte i.

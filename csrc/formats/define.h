@@ -27,8 +27,20 @@ struct Layout {
 };
 
 PL_INLINE VU nibbles(VU word, int high) { return word >> 4 * high & 0x0f0f0f0f; }
-PL_INLINE VI unsigned_byte(VU word, int index) { return VI(word >> 8 * index & 0xff); }
+PL_INLINE VI bits(VU word, int first, int count) { return VI(word >> first & ((1 << count) - 1)); }
+PL_INLINE VU move_bit(VU word, int from, int to) { return from < to ? word << (to - from) : word >> (from - to); }
+PL_INLINE VI unsigned_byte(VU word, int index) { return bits(word, 8 * index, 8); }
 PL_INLINE VI signed_byte(VU word, int index) { return VI(word << (24 - 8 * index)) >> 24; }
+
+// The 16 bytes that look_up gives for the 16 nibbles.
+struct ValueTable {
+  uint8_t bytes[16] = {};
+
+  template <class Value>
+  constexpr explicit ValueTable(Value value_of) {
+    for (int i = 0; i < 16; i++) bytes[i] = uint8_t(value_of(i));
+  }
+};
 
 template <class F>
 void repack(const uint8_t* file_rows, int rows, int columns, uint8_t* panel) {
@@ -58,6 +70,12 @@ void unpack(const uint8_t* __restrict chunk, int subs, uint8_t* __restrict unpac
   F::Shape::template unpack<F>(chunk, subs, *reinterpret_cast<Unpacked*>(unpacked));
 }
 
+template <class F, int T>
+constexpr StepFunction direct_step() {
+  if constexpr (T <= F::kDirectTokens) return run_step<typename F::Shape, F, 2, T>;
+  return nullptr;
+}
+
 template <class F, int... I>
 constexpr Format define_format(int type, std::integer_sequence<int, I...>) {
   using Shape = typename F::Shape;
@@ -68,7 +86,7 @@ constexpr Format define_format(int type, std::integer_sequence<int, I...>) {
                    F::kDirectTokens,
                    repack<F>,
                    Shape::template dequantize<F>,
-                   {run_step<Shape, F, 2, I + 1>...},
+                   {direct_step<F, I + 1>()...},
                    nullptr,
                    {}};
   if constexpr (Shape::kInput != kFloatInput) {

@@ -10,21 +10,15 @@ struct Q6_K : Layout<256, 210, 208> {
   static constexpr int kUnroll = 4;
 
   static PL_INLINE Shape::Scales scales(const uint8_t* chunk) {
-    Shape::Scales out;
-    out.d = load_halves(odd_field(chunk)), out.dmin = out.d * 32;
-    PL_EACH(pair, 8) {
-      const VU four = word(chunk, 48 + pair / 2);
-      const VI a = signed_byte(four, pair % 2 * 2), b = signed_byte(four, pair % 2 * 2 + 1);
-      out.set_pair(pair, a, b, a, b);
-    }
-    return out;
+    const auto scale = [&](int group) { return signed_byte(word(chunk, 48 + group / 4), group % 4); };
+    return Shape::Scales::centered(load_halves(odd_field(chunk)), 32, scale);
   }
 
   static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) {
     const int half = sub >> 2, quarter = sub & 3;
     const VU low = nibbles(word(chunk, half * 16 + (quarter & 1) * 8 + step), quarter >> 1);
     const VU high = word(chunk, 32 + half * 8 + step);
-    return low | ((quarter < 3 ? high << (4 - 2 * quarter) : high >> 2) & 0x30303030);
+    return low | (move_bit(high, 2 * quarter, 4) & 0x30303030);
   }
 };
 

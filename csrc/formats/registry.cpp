@@ -1,13 +1,15 @@
-#include <initializer_list>
-
 #include "formats/format.h"
 
 namespace pl::PL_ISA {
 
-extern const Format kF32, kF16, kBF16, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K;
+extern const Format kF32, kF16, kBF16, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ2_K, kQ3_K, kQ4_K, kQ5_K, kQ6_K, kIQ4_NL,
+    kIQ4_XS, kMXFP4, kIQ3_S, kIQ3_XXS, kIQ2_S, kIQ2_XS, kIQ2_XXS, kIQ1_S, kIQ1_M;
 
 const Format* find_format(int type) {
-  for (const Format* format : {&kF32, &kF16, &kBF16, &kQ4_0, &kQ4_1, &kQ5_0, &kQ5_1, &kQ8_0, &kQ4_K, &kQ5_K, &kQ6_K}) {
+  static constexpr const Format* kAll[] = {
+      &kF32,  &kQ4_K,   &kQ4_0,   &kQ8_0,  &kQ5_K,  &kQ6_K,    &kF16,   &kBF16,   &kQ4_1,    &kQ5_0,  &kQ5_1, &kQ2_K,
+      &kQ3_K, &kIQ4_NL, &kIQ4_XS, &kMXFP4, &kIQ3_S, &kIQ3_XXS, &kIQ2_S, &kIQ2_XS, &kIQ2_XXS, &kIQ1_S, &kIQ1_M};
+  for (const Format* format : kAll) {
     if (format->type == type) return format;
   }
   return nullptr;

@@ -57,9 +57,7 @@ void dequantize_row(const Format& format, const uint8_t* panel, int lane, int co
 bool is_finite(const Format& format, const uint8_t* panel, int columns) {
   VI top = {};
   each_dequantized_chunk(format, panel, columns, [&](int, int count, const VF* values) {
-    // A quantized weight is not finite only through a scale, and a scale spoils all 32 weights that it covers.
-    const int stride = format.input == kFloatInput ? 1 : kSub;
-    for (int i = 0; i < count; i += stride) top = max(top, magnitude_bits(values[i]));
+    for (int i = 0; i < count; i++) top = max(top, magnitude_bits(values[i]));
   });
   return from_bits(reduce_max(top)) < kInfinity;
 }

@@ -174,6 +174,18 @@ struct WideShape {
       scale[2 * pair] = lane_scale<Max>(scale0), scale[2 * pair + 1] = lane_scale<Max>(scale1);
       min_pairs[pair] = VI((VU(min0) & 0xffff) | VU(min1) << 16);
     }
+
+    // For types without minimums: weight = unit * scale_of(group) * (quant - offset).
+    template <class ScaleOf>
+    static PL_INLINE Scales centered(VF unit, float offset, ScaleOf scale_of) {
+      Scales out;
+      out.d = unit, out.dmin = unit * offset;
+      PL_EACH(pair, kGroups / 2) {
+        const VI a = scale_of(2 * pair), b = scale_of(2 * pair + 1);
+        out.set_pair(pair, a, b, a, b);
+      }
+      return out;
+    }
   };
 
   struct Unpacked {
@@ -233,7 +245,7 @@ struct WideShape {
   template <class F>
   static void dequantize(const uint8_t* chunk, int subs, VF* columns) {
     Unpacked u;
-    unpack<F>(chunk, subs, u);
+    F::Shape::template unpack<F>(chunk, subs, u);
     for (int group = 0; group < kGroups; group++) {
       const VF scale = u.all.d * to_float(VI(VU(u.all.scale[group]) << 16) >> 16);
       const VF offset = u.all.dmin * to_float(VI(VU(u.all.min_pairs[group / 2]) << (group % 2 ? 0 : 16)) >> 16);

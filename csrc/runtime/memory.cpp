@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "runtime/guard.h"
+
 namespace pl {
 namespace {
 
@@ -29,6 +31,7 @@ Region::Region(size_t bytes) : bytes_(whole_pages(bytes)) {
   madvise(data_, bytes_, MADV_HUGEPAGE);
   // A child process has no workers, and sharing would make each later write split a huge page.
   madvise(data_, bytes_, MADV_DONTFORK);
+  forbid(data_ + bytes, bytes_ - bytes);
 }
 
 Region::Region(Region&& other) noexcept { *this = std::move(other); }
@@ -40,7 +43,9 @@ Region& Region::operator=(Region&& other) noexcept {
 }
 
 Region::~Region() {
-  if (data_) munmap(data_, bytes_);
+  if (!data_) return;
+  allow(data_, bytes_);
+  munmap(data_, bytes_);
 }
 
 int Region::bind(const std::vector<int32_t>& node_ids) {

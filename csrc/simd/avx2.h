@@ -29,6 +29,7 @@ PL_INLINE VF low_halves(VU v) {
   return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 PL_INLINE VU load_u16(const void* p) { return VU(_mm256_cvtepu16_epi32(load<__m128i>(p))); }
+PL_INLINE VU load_u8(const void* p) { return VU(_mm256_cvtepu8_epi32(_mm_loadu_si64(p))); }
 PL_INLINE VF load_halves(const void* p) { return _mm256_cvtph_ps(load<__m128i>(p)); }
 PL_INLINE void store_halves(void* p, VF v) { store(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -40,46 +41,16 @@ PL_INLINE VB round_to_bytes(VF a, VF b, VF c, VF d) {
 
 PL_INLINE VI load_byte_pairs(const void* p) { return VI(_mm256_cvtepi8_epi16(load<__m128i>(p))); }
 
-// Integer additions may be reordered, and gcc then keeps every product alive until it runs out of registers.
-PL_INLINE VI settle(VI v) {
-  asm("" : "+x"(v));
-  return v;
+PL_INLINE VU look_up(const uint8_t* table, VU nibbles) {
+  return VU(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(nibbles)));
 }
 
-PL_INLINE VI dot2(VI sum, VI a, VI b) { return settle(sum + VI(_mm256_madd_epi16(__m256i(a), __m256i(b)))); }
-
-// `part` is two 16-bit sums a lane, so a run ends before they can overflow.
-template <int Max>
-constexpr int kRun = Max <= 15   ? 8
-                     : Max <= 31 ? 4
-                     : Max <= 63 ? 2
-                                 : 1;
-
-// Two products of full bytes would saturate, so signed weights stay signed and lend their sign to the input.
-constexpr int kSignedOffset = 0;
-PL_INLINE VU from_signed(VU w) { return w; }
-
-template <int Max>
-PL_INLINE VI mac(VI part, VU w, VI x) {
-  static_assert(Max <= 128 || Max == kSigned);
-  const __m256i weights = __m256i(w), inputs = __m256i(x);
-  const __m256i pairs = Max == kSigned
-                            ? _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights))
-                            : _mm256_maddubs_epi16(weights, inputs);
-  return settle(VI(_mm256_add_epi16(__m256i(part), pairs)));
-}
-
-PL_INLINE VI start(VI) { return VI{}; }
-PL_INLINE VI finish(VI sum, VI part) { return dot2(sum, part, 0x00010001 + VI{}); }
-
-template <int Max>
-PL_INLINE VI lane_scale(VI scale) {
-  return VI((VU(scale) & 0xffff) | VU(scale) << 16);
-}
-
-template <int Max>
-PL_INLINE VI finish_scaled(VI sum, VI part, VI scale) {
-  return dot2(sum, part, scale);
+PL_INLINE VI multiply_shorts(VI a, VI b) { return VI(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
+PL_INLINE VI multiply_bytes(VU w, VI x) { return VI(_mm256_maddubs_epi16(__m256i(w), __m256i(x))); }
+PL_INLINE VI multiply_signed_bytes(VU w, VI x) {
+  return multiply_bytes(VU(_mm256_abs_epi8(__m256i(w))), VI(_mm256_sign_epi8(__m256i(x), __m256i(w))));
 }
 
 }  // namespace pl::avx2
+
+#include "simd/dot_pairs.h"

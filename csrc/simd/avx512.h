@@ -1,9 +1,9 @@
-// AVX-512 F, BW, DQ, VL and VNNI. portable.h documents the operations.
+// AVX-512 F, BW, DQ and VL, with or without VNNI. portable.h documents the operations.
 #pragma once
 
 #include <immintrin.h>
 
-namespace pl::avx512 {
+namespace pl::PL_ISA {
 
 constexpr int kTile = 6;
 constexpr int kValueTile = 12;
@@ -15,6 +15,7 @@ PL_INLINE int32_t reduce_max(VI v) { return _mm512_reduce_max_epi32(__m512i(v));
 
 PL_INLINE VF low_halves(VU v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(__m512i(v))); }
 PL_INLINE VU load_u16(const void* p) { return VU(_mm512_cvtepu16_epi32(load<__m256i>(p))); }
+PL_INLINE VU load_u8(const void* p) { return VU(_mm512_cvtepu8_epi32(load<__m128i>(p))); }
 PL_INLINE VF load_halves(const void* p) { return _mm512_cvtph_ps(load<__m256i>(p)); }
 PL_INLINE void store_halves(void* p, VF v) { store(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
@@ -27,36 +28,21 @@ PL_INLINE VB round_to_bytes(VF a, VF b, VF c, VF d) {
 
 PL_INLINE VI load_byte_pairs(const void* p) { return VI(_mm512_cvtepi8_epi16(load<__m256i>(p))); }
 
-// gcc 12 surrounds the VNNI intrinsics with register copies; the bare instructions avoid them.
-PL_INLINE VI dot2(VI sum, VI a, VI b) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
+PL_INLINE VU look_up(const uint8_t* table, VU nibbles) {
+  return VU(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
 }
 
-template <int Max>
-constexpr int kRun = 8;
-
-constexpr int kSignedOffset = 128;
-PL_INLINE VU from_signed(VU w) { return w ^ 0x80808080; }
-
-template <int Max>
-PL_INLINE VI mac(VI part, VU w, VI x) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(part) : "v"(w), "v"(x));
-  return part;
+PL_INLINE VI multiply_shorts(VI a, VI b) { return VI(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
+PL_INLINE VI multiply_bytes(VU w, VI x) { return VI(_mm512_maddubs_epi16(__m512i(w), __m512i(x))); }
+PL_INLINE VI multiply_signed_bytes(VU w, VI x) {
+  const __m512i signed_x = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(__m512i(w)), __m512i{}, __m512i(x));
+  return multiply_bytes(VU(_mm512_abs_epi8(__m512i(w))), VI(signed_x));
 }
 
-PL_INLINE VI start(VI sum) { return sum; }
-PL_INLINE VI finish(VI, VI part) { return part; }
+}  // namespace pl::PL_ISA
 
-// With 4-bit weights `part` fits its lane's low half (see kMaxSignedSum), and one instruction scales and adds it.
-template <int Max>
-PL_INLINE VI lane_scale(VI scale) {
-  return Max <= 15 ? scale & 0xffff : scale;
-}
-
-template <int Max>
-PL_INLINE VI finish_scaled(VI sum, VI part, VI scale) {
-  return Max <= 15 ? dot2(sum, part, scale) : sum + part * scale;
-}
-
-}  // namespace pl::avx512
+#ifdef __AVX512VNNI__
+#include "simd/dot_vnni.h"
+#else
+#include "simd/dot_pairs.h"
+#endif

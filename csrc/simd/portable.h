@@ -24,6 +24,11 @@ PL_INLINE VU load_u16(const void* p) {
   return __builtin_convertvector(load<Narrow>(p), VU);
 }
 
+PL_INLINE VU load_u8(const void* p) {
+  typedef uint8_t Narrow __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Narrow>(p), VU);
+}
+
 PL_INLINE VF load_halves(const void* p) { return low_halves(load_u16(p)); }
 
 // Rounds to the nearest fp16, ties to even.
@@ -52,6 +57,13 @@ PL_INLINE VI load_byte_pairs(const void* p) {
   return VI(__builtin_convertvector(load<Narrow>(p), Wide));
 }
 
+// Replaces each byte, which is below 16, by that entry of the table. Not inlined: most CPUs do it byte by byte.
+inline __attribute__((noinline)) VU look_up(const uint8_t* table, VU nibbles) {
+  VB bytes = VB(nibbles);
+  for (int i = 0; i < kVectorBytes; i++) bytes[i] = table[bytes[i]];
+  return VU(bytes);
+}
+
 PL_INLINE VI low_i16(VI v) { return VI(VU(v) << 16) >> 16; }
 
 // sum + the dot product of each lane's two 16-bit numbers.
@@ -73,9 +85,8 @@ PL_INLINE VU from_signed(VU w) { return w ^ 0x80808080; }
 template <int Max>
 PL_INLINE VI mac(VI part, VU w, VI x) {
   typedef int16_t Short __attribute__((vector_size(kVectorBytes)));
-  typedef uint16_t Unsigned __attribute__((vector_size(kVectorBytes)));
-  const VI even = VI(Short(w & 0x00ff00ff) * (Short(Unsigned(x) << 8) >> 8));
-  const VI odd = VI(Short(Unsigned(w) >> 8) * (Short(x) >> 8));
+  const VI even = VI(Short(w & 0x00ff00ff) * (Short(VS(x) << 8) >> 8));
+  const VI odd = VI(Short(VS(w) >> 8) * (Short(x) >> 8));
   return part + low_i16(even) + (even >> 16) + low_i16(odd) + (odd >> 16);
 }
 

@@ -12,7 +12,7 @@
 
 namespace pl::PL_ISA {
 
-#if defined(__AVX512VNNI__) && PL_ISA_LEVEL == 2
+#if defined(__AVX512BW__) && PL_ISA_LEVEL >= 2
 constexpr int kLanes = 16;
 #elif defined(__AVX2__) && PL_ISA_LEVEL == 1
 constexpr int kLanes = 8;
@@ -26,6 +26,7 @@ constexpr int kVectorBytes = 4 * kLanes;
 typedef float VF __attribute__((vector_size(kVectorBytes)));
 typedef int32_t VI __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t VU __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t VS __attribute__((vector_size(kVectorBytes)));
 typedef int8_t VB __attribute__((vector_size(kVectorBytes)));
 
 // Stands for the largest weight in `mac<Max>` when the weights are signed bytes that went through `from_signed`.
@@ -63,7 +64,7 @@ PL_INLINE V min(V a, V b) {
 
 }  // namespace pl::PL_ISA
 
-#if PL_ISA_LEVEL == 2
+#if PL_ISA_LEVEL >= 2
 #include "simd/avx512.h"
 #elif PL_ISA_LEVEL == 1
 #include "simd/avx2.h"

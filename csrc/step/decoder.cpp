@@ -29,6 +29,15 @@ void normalize(Step& step, const float* norm, std::initializer_list<const pl_mat
   step.end_rows();
 }
 
+void copy_hidden(Step& step, const float* post_norm, Rows out) {
+  const Span rows = even_part(step.live_rows, step.worker.rank, step.worker.team_size);
+  for (int row = rows.begin; row < rows.end; row++) {
+    step.add_residual(row, post_norm);
+    rms_norm(step.stage.x[row], step.model.output_norm, step.model.width, step.model.epsilon, out[row]);
+  }
+  step.end_phase(PL_PHASE_ROWS);
+}
+
 }  // namespace
 
 Decoder::Decoder(pl_pool& pool, const pl_model& model, const pl_limits& limits)
@@ -92,9 +101,10 @@ void Decoder::compute(Step& step, const pl_batch& batch, const int32_t* cancel) 
     feed_forward_block(step, f);
   }
   const float* post_norm = model_.layers[model_.layer_count - 1].feed_forward.post_norm;
+  const Rows logits = {batch.logits, size_t(batch.logits_stride)};
+  if (batch.hidden) return copy_hidden(step, post_norm, logits);
   normalize(step, model_.output_norm, {model_.output}, [&](int row) { step.add_residual(row, post_norm); });
   Projection head(step);
-  const Rows logits = {batch.logits, size_t(batch.logits_stride)};
   head.add_groups(Projection::job(Job::kStore, model_.output, logits, model_.logit_scale), step.live_rows);
   head.run(PL_PHASE_HEAD);
 }

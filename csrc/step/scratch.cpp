@@ -2,6 +2,8 @@
 
 #include <initializer_list>
 
+#include "runtime/guard.h"
+
 namespace pl::PL_ISA {
 namespace {
 
@@ -57,7 +59,9 @@ class Carver {
   template <class T>
   void take(T*& pointer, size_t count) {
     pointer = memory_ ? reinterpret_cast<T*>(memory_ + used_) : nullptr;
-    used_ += (count * sizeof(T) + 127) / 128 * 128;
+    const size_t bytes = count * sizeof(T), padded = (bytes + 127) / 128 * 128 + kGuardBytes;
+    if (memory_) forbid(memory_ + used_ + bytes, padded - bytes);
+    used_ += padded;
   }
 
   // An odd number of cache lines apart, or a matmul's column of results would fall into one cache set.

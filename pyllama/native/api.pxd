@@ -93,7 +93,7 @@ cdef extern from "api.h" nogil:
         const pl_sequence* sequences
         int32_t count, team
         float* logits
-        int32_t logits_stride, timed
+        int32_t logits_stride, timed, hidden
 
     ctypedef struct pl_tally:
         int64_t busy_ns, wait_ns, bytes, operations, items, barriers

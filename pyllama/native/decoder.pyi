@@ -20,11 +20,14 @@ class Decoder:
     timed: bool
     def __init__(self, model: Model, limits: Limits) -> None: ...
     def step(
-        self, sequences: Sequence[tuple[Sequence[int], int, int, Sequence[NDArray[np.int32]]]], team: int
+        self,
+        sequences: Sequence[tuple[Sequence[int], int, int, Sequence[NDArray[np.int32]]]],
+        team: int,
+        hidden: bool = False,
     ) -> NDArray[np.float32] | None:
         """Compute (tokens, first position, how many of the last get logits, page table of each pool) of each sequence.
 
-        Returns the logits, or None if `cancel` cut the step short.
+        Returns the logits (with `hidden`, the final norm's rows in their place), or None if `cancel` cut the step short.
         """
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
     def discard_page(self, pool: int, page: int) -> None: ...

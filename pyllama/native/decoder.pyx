@@ -69,7 +69,7 @@ cdef class Decoder:
             self.check_page(pool, pages[index])
         return &pages[0]
 
-    def step(self, sequences, int team):
+    def step(self, sequences, int team, bint hidden=False):
         cdef vector[pl_sequence] entries
         cdef vector[int32_t] tokens
         cdef pl_sequence s
@@ -95,15 +95,16 @@ cdef class Decoder:
             entries.push_back(s)
             outputs += s.outputs
 
-        stride = -(-self.model.vocabulary // 32) * 32
+        width = self.model.description.width if hidden else self.model.vocabulary
+        stride = -(-width // 32) * 32
         logits = np.empty((max(outputs, 1), stride), np.float32)
         cdef float[:, ::1] view = logits
-        cdef pl_batch batch = pl_batch(entries.data(), entries.size(), team, &view[0, 0], stride, self.timed)
+        cdef pl_batch batch = pl_batch(entries.data(), entries.size(), team, &view[0, 0], stride, self.timed, hidden)
         self.model.pool.claim()
         with nogil:
             done = self.isa.step(self.handle, &batch, &self.cancel.value)
         self.model.pool.busy = False
-        return logits[:outputs, : self.model.vocabulary] if done else None
+        return logits[:outputs, :width] if done else None
 
     def copy_page(self, int pool, int source, int target):
         self.check_page(pool, source)

@@ -3,6 +3,7 @@
 Every shape is checked against the others here, whatever the file's reader has checked already.
 """
 
+cimport cython
 from libc.string cimport memset
 
 import os
@@ -21,6 +22,7 @@ cdef int require(bint condition, str what) except -1:
         raise ValueError(f"the model's {what} is inconsistent")
 
 
+@cython.no_gc_clear
 cdef class Model:
     def __cinit__(self, spec, Isa isa not None, shares, bint file_backed=False):
         self.isa, self.shares = isa, list(shares)

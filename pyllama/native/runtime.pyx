@@ -29,6 +29,8 @@ def supported_isas():
 cdef class Isa:
     def __cinit__(self, name=None):
         names = supported_isas()
+        if not names:
+            raise ConfigError("this build has no kernels for this CPU; build again without PYLLAMA_KERNELS")
         name = name or os.environ.get("PYLLAMA_ISA", "").strip().lower() or names[0]
         if name not in names:
             raise ConfigError(f"this CPU has no {name!r} kernels; set PYLLAMA_ISA to one of {', '.join(names)}")

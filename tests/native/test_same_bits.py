@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Q
+from gguf import GGUFReader
 
 from pyllama.modelfile import open_model
 from pyllama.models import describe
@@ -93,3 +94,12 @@ def test_leftovers_in_a_page_are_never_read(run, tiny_file, isa, kv):
     tables = [np.zeros(1, np.int32)] * 2
     logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], 0) for a, b in [(0, 1), (1, 20), (20, 21)]]
     np.testing.assert_array_equal(np.concatenate(logits), run(("step35", Q.Q4_0, kv), isa, 21))
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 20])
+def test_hidden_rows_are_what_the_output_head_reads(tiny_file, isa, chunk):
+    decoder = make_decoder(tiny_file("afmoe"), isa=isa, threads=3)
+    batches = [[(TOKENS[at : at + chunk], at, chunk, [np.zeros(1, np.int32)] * 2)] for at in range(0, 60, chunk)]
+    hidden = np.concatenate([decoder.step(batch, 0, hidden=True) for batch in batches])
+    head = next(tensor.data for tensor in GGUFReader(tiny_file("afmoe")).tensors if tensor.name == "output.weight")
+    np.testing.assert_allclose(hidden @ head.T, logits_of(tiny_file("afmoe"), TOKENS[:60], isa=isa), atol=1e-4)

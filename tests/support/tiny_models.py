@@ -135,10 +135,12 @@ def write_model(
     shard_tensors: int = 0,
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, NDArray[np.float32] | None] | None = None,
+    stored: Mapping[str, tuple[NDArray[Any], GGMLQuantizationType]] | None = None,
 ) -> Path:
     """Write a case, with at most `shard_tensors` tensors in a file if that is set, and return the first file.
 
-    `metadata` and `tensors` add or replace entries by their full names; None removes one.
+    `metadata` and `tensors` add or replace entries by their full names; None removes one. `stored` replaces
+    tensors by data that is in a type's own form already.
     """
     case = CASES[name] if isinstance(name, str) else name
     writer = gguf.GGUFWriter(path, case.architecture, split_max_tensors=shard_tensors)
@@ -154,7 +156,9 @@ def write_model(
         if value is not None:
             add[type(value)](key, value)
     for tensor, values in {**_weights(case), **(tensors or {})}.items():
-        if values is not None:
+        if stored and tensor in stored:
+            writer.add_tensor(tensor, stored[tensor][0], raw_dtype=stored[tensor][1])
+        elif values is not None:
             stored_as = F32 if values.ndim == 1 or "ffn_gate_inp" in tensor else weight_type
             writer.add_tensor(tensor, gguf.quants.quantize(values, stored_as), raw_dtype=stored_as)
     writer.write_header_to_file()

@@ -1,0 +1,54 @@
+// Q2_K and Q3_K: 256 weights in sixteen groups. Each 8 words of low bits hold four sub-blocks, two bits to each.
+#include "formats/define.h"
+
+namespace pl::PL_ISA {
+namespace {
+
+using Shape16 = WideShape<16, 15>;
+
+template <class F, int First>
+PL_INLINE VU low_bits(const uint8_t* chunk, int sub, int step) {
+  return F::word(chunk, First + (sub >> 2) * 8 + step) >> 2 * (sub & 3) & 0x03030303;
+}
+
+// Words 0-3 have a byte for each group: its scale, and above that its minimum. Word 20 is d and dmin.
+struct Q2_K : Layout<256, 84> {
+  using Shape = Shape16;
+  static constexpr int kUnroll = 4, kDirectTokens = 2;
+
+  static PL_INLINE Shape::Scales scales(const uint8_t* chunk) {
+    Shape::Scales out;
+    out.d = low_halves(word(chunk, 20)), out.dmin = low_halves(word(chunk, 20) >> 16);
+    PL_EACH(pair, 8) {
+      const auto nibble = [&](int i) { return bits(word(chunk, pair / 2), pair % 2 * 16 + 4 * i, 4); };
+      out.set_pair(pair, nibble(0), nibble(2), nibble(1), nibble(3));
+    }
+    return out;
+  }
+
+  static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) { return low_bits<Q2_K, 4>(chunk, sub, step); }
+};
+
+// Words 0-7 are third bits, one bit plane a sub-block; 24-26 are 6-bit scales. weight = d * (scale - 32) * (quant - 4).
+struct Q3_K : Layout<256, 110, 108> {
+  using Shape = Shape16;
+  static constexpr int kUnroll = 8, kDirectTokens = 2;
+
+  static PL_INLINE Shape::Scales scales(const uint8_t* chunk) {
+    return Shape::Scales::centered(load_halves(odd_field(chunk)), 4, [&](int group) {
+      const int four = group / 4;
+      const VU low = nibbles(word(chunk, 24 + four % 2), four / 2);
+      return unsigned_byte(low | (move_bit(word(chunk, 26), 2 * four, 4) & 0x30303030), group % 4) - 32;
+    });
+  }
+
+  static PL_INLINE VU quants(const uint8_t* chunk, int sub, int step) {
+    return low_bits<Q3_K, 8>(chunk, sub, step) | (move_bit(word(chunk, step), sub, 2) & 0x04040404);
+  }
+};
+
+}  // namespace
+
+extern const Format kQ2_K = define_format<Q2_K>(10), kQ3_K = define_format<Q3_K>(11);
+
+}  // namespace pl::PL_ISA
