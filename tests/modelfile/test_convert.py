@@ -10,6 +10,7 @@ from pyllama.cli.convert import main
 from pyllama.errors import ConfigError, ModelError
 from pyllama.modelfile import open_model
 from pyllama.modelfile.convert import checkpoint, convert
+from pyllama.models import describe
 from tests.support.checkpoints import EXPERTS, HEAD, D, F, make_weights, write_checkpoint
 from tests.support.gguf_files import values_of
 
@@ -82,6 +83,56 @@ def test_granitemoe_is_unfused_and_keeps_its_scales(run):
     assert repr([model.metadata[f"granitemoe.{key}"] for key in keys]) == "[0.125, 12.0, 0.25, 6.0]"
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [("qwen2", "qwen2"), ("qwen3", "qwen3"), ("qwen3_moe", "qwen3moe"), ("granite", "granite"), ("afmoe", "afmoe")],
+)
+def test_a_sharded_checkpoint_becomes_a_model_that_loads(run, model_type, name):
+    weights = make_weights(model_type, head=16)
+    model = run(model_type, weights=weights, head_dim=16, shards=3)
+    assert model.metadata["general.architecture"] == name
+    assert len(describe(model).layers) == 2
+    assert model.parameters == sum(values.size for values in weights.values())
+    reordered = (values_of(model.tensors["blk.1.attn_q.weight"]) != weights[LAYER + "self_attn.q_proj.weight"]).any()
+    assert reordered == (name == "granite")
+
+
+def test_qwen2_keeps_its_biases(run):
+    tensors, weights = run("qwen2").tensors, make_weights("qwen2")
+    for part in "qkv":
+        expected = weights[f"{LAYER}self_attn.{part}_proj.bias"]
+        np.testing.assert_array_equal(values_of(tensors[f"blk.1.attn_{part}.bias"]), expected)
+
+
+@pytest.mark.parametrize("count", [{}, {"num_experts": ..., "num_local_experts": EXPERTS}])
+def test_qwen3_moe_with_either_name_for_its_expert_count(run, count):
+    model, weights = run("qwen3_moe", **count), make_weights("qwen3_moe")
+    for part in ("gate", "up", "down"):
+        stack = [weights[f"{LAYER}mlp.experts.{expert}.{part}_proj.weight"] for expert in range(EXPERTS)]
+        assert_holds(model, {f"blk.1.ffn_{part}_exps": stack})
+    assert_holds(model, {f"blk.1.attn_{part}_norm": weights[f"{LAYER}self_attn.{part}_norm.weight"] for part in "qk"})
+    assert model.metadata["qwen3moe.expert_count"] == EXPERTS
+
+
+def test_afmoe(run):
+    model, weights = run("afmoe"), make_weights("afmoe")
+    sources = {
+        "post_attention_norm": "post_attention_layernorm", "ffn_norm": "pre_mlp_layernorm",
+        "post_ffw_norm": "post_mlp_layernorm", "attn_gate": "self_attn.gate_proj", "ffn_gate_inp": "mlp.router.gate",
+        **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
+    }  # fmt: skip
+    assert_holds(model, {f"blk.1.{name}": weights[f"{LAYER}{source}.weight"] for name, source in sources.items()})
+    assert_holds(model, {"blk.0.ffn_up": weights["model.layers.0.mlp.up_proj.weight"]})
+    np.testing.assert_array_equal(
+        values_of(model.tensors["blk.1.exp_probs_b.bias"]), weights[LAYER + "mlp.expert_bias"]
+    )
+    expected = {
+        "expert_gating_func": 2, "expert_weights_norm": True, "expert_weights_scale": 2.5, "expert_shared_count": 2,
+        "expert_feed_forward_length": 32, "leading_dense_block_count": 1, "attention.sliding_window": 16,
+    }  # fmt: skip
+    assert {key: model.metadata[f"afmoe.{key}"] for key in expected} == expected
+
+
 @pytest.mark.parametrize(("quant", "step"), [("q8_0", 2 / 127), ("Q4_0", 2 / 8)])
 def test_quantized_types(run, quant, step):
     model = run("mixtral", quant)
@@ -149,6 +200,17 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"model_type": "mixtral", "num_local_experts": None}, "lacks num_local_experts"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"model_type": "qwen3_moe", "norm_topk_prob": ...}, "norm_topk_prob off"),
+        ({"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "layers without experts"),
+        ({"model_type": "qwen3_moe", "moe_intermediate_size": ...}, "lacks moe_intermediate_size"),
+        ({"model_type": "afmoe", "mup_enabled": False}, "mup_enabled off"),
+        ({"model_type": "afmoe", "score_func": "softmax"}, "score_func 'softmax'"),
+        ({"model_type": "afmoe", "n_group": 2}, "groups of experts"),
+        ({"model_type": "afmoe", "num_shared_experts": 0}, "no shared expert"),
+        ({"model_type": "afmoe", "global_attn_every_n_layers": 2}, "every fourth layer"),
+        ({"model_type": "afmoe", "layer_types": ["full_attention", "sliding_attention"]}, "every fourth layer"),
+        ({"model_type": "afmoe", "num_dense_layers": 2}, "lacks the tensor 'model.layers.1.mlp.gate_proj"),
         ({"num_hidden_layers": 3}, "lacks the tensor 'model.layers.2"),
         ({"num_hidden_layers": 1}, "has the tensor 'model.layers.1"),
         ({"intermediate_size": 128}, r"shape \(96, 64\), but config.json implies \(128, 64\)"),

@@ -5,11 +5,14 @@ import pytest
 from pyllama.errors import ModelError
 from pyllama.modelfile import open_model
 from pyllama.modelfile.convert import convert
+from pyllama.text.bpe import FAMILIES
 from tests.support.checkpoints import BYTE_LEVEL, TOKENIZER, write_checkpoint, write_json
 
 WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Trinity's rule for digits in another spelling: runs, then the short group at the left, then threes.
+TRIPLES = (r"\p{Nd}+", r"\A\p{Nd}{1,2}(?=(?:\p{Nd}{3})+\z)", r"\p{Nd}{3}")
 PIECES = [("<unk>", 0, 2), ("<s>", 0, 3), ("<0x0A>", 0, 6), ("▁a", -1, 1), ("▁ab", -2, 1), ("▁", -3, 1), ("a", -4, 1)]
 
 
@@ -28,9 +31,9 @@ def sequence(*steps):
     return {"type": "Sequence", "pretokenizers": steps}
 
 
-def split_by(pattern):
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return sequence(split, BYTE_LEVEL | {"use_regex": False})
+def split_by(*patterns):
+    splits = ({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} for pattern in patterns)
+    return sequence(*splits, BYTE_LEVEL | {"use_regex": False})
 
 
 def sentencepiece_model(algorithm=2, dummy_prefix=1):
@@ -62,6 +65,8 @@ def test_bpe(folder):
         ({"pre_tokenizer": sequence({"type": "Digits", "individual_digits": True}, BYTE_LEVEL)}, "smollm"),
         ({"pre_tokenizer": split_by(WORDS.replace("DIGITS", r"\p{N}{1,3}"))}, "llama-bpe"),
         ({"pre_tokenizer": split_by(WORDS.replace("DIGITS", r"\p{N}")), "normalizer": {"type": "NFC"}}, "qwen2"),
+        ({"pre_tokenizer": split_by(*FAMILIES["afmoe"].cuts)}, "afmoe"),
+        ({"pre_tokenizer": split_by(*TRIPLES, *FAMILIES["afmoe"].cuts[1:])}, "afmoe"),
         ({"model": {"vocab": {"<end>": 0, "a": 1, "1": 2, "aa": 3}, "merges": ["a a"]}}, "refact"),
     ],
 )
@@ -73,6 +78,8 @@ def test_pre_tokenizers_are_known_by_their_steps(folder, change, name):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
+        ({"pre_tokenizer": split_by(*FAMILIES["deepseek-v3"].cuts)}, "cuts text into tokens in a way"),
+        ({"pre_tokenizer": split_by("(unclosed")}, "cuts text into tokens in a way"),
         ({"pre_tokenizer": split_by(r"\w+")}, "cannot be converted"),
         ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "cannot be converted"),
         ({"normalizer": {"type": "Lowercase"}}, "cannot be converted"),

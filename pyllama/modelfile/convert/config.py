@@ -9,6 +9,7 @@ import numpy as np
 from pyllama.modelfile.convert.checkpoint import Floats
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
+Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)]
 Length = Annotated[int, msgspec.Meta(gt=0, lt=1 << 32)]
 Positive = Annotated[float, msgspec.Meta(gt=0, lt=1e38)]
 Keys = dict[str, Any]  # a Python int is written as u32, a float as f32
@@ -56,7 +57,23 @@ class Config(msgspec.Struct, frozen=True):
     rope_scaling: Rope | None = None
     rope_parameters: Rope | None = None
     num_local_experts: Size | None = None
+    num_experts: Size | None = None  # the same, in other families
     num_experts_per_tok: Size | None = None
+    moe_intermediate_size: Size | None = None
+    num_shared_experts: Count | None = None
+    num_dense_layers: Count | None = None  # the first layers, which have no experts
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+    norm_topk_prob: bool = False
+    score_func: str = "sigmoid"
+    route_norm: bool = True
+    route_scale: Positive = 1.0
+    n_group: Count = 1
+    mup_enabled: bool = False
+    sliding_window: Count | None = None
+    use_sliding_window: bool = False
+    global_attn_every_n_layers: Size = 4
+    layer_types: list[str] | None = None
     attention_multiplier: Positive = 1.0
     embedding_multiplier: Positive = 1.0
     residual_multiplier: Positive = 1.0
@@ -86,11 +103,11 @@ class Config(msgspec.Struct, frozen=True):
         """The context length before RoPE scaling stretched it."""
         return self.rope.original_max_position_embeddings or self.max_position_embeddings
 
-    def unsupported(self) -> str | None:
-        """What this model has that the converted file could not express, and would silently get wrong."""
+    def unsupported(self) -> dict[str, bool]:
+        """What a converted file could not express and would silently get wrong, and whether this model has each."""
         rope = self.rope
         yarn_tuning = (rope.attention_factor, rope.mscale, rope.beta_fast, rope.beta_slow, rope.truncate)
-        checks = {
+        return {
             "weights that are quantized already": self.quantization_config is not None,
             f"the activation {self.hidden_act!r}": self.hidden_act not in ("silu", "swish"),
             f"RoPE scaling of type {rope.kind!r}": rope.kind not in ("default", "linear", "yarn", "llama3"),
@@ -98,7 +115,6 @@ class Config(msgspec.Struct, frozen=True):
             "a partial_rotary_factor": self.partial_rotary_factor != 1 or rope.partial_rotary_factor != 1,
             f"heads of size {self.head_size}": self.head_size % 2 == 1 or self.head_size == 0,
         }
-        return next((feature for feature, present in checks.items() if present), None)
 
     def common_keys(self) -> Keys:
         keys: Keys = {

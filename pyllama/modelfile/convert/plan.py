@@ -31,7 +31,7 @@ def plan_tensors(folder: Path, architecture: Architecture, config: Config) -> li
         if not tied:
             plan += planner.weight_and_bias(name, "", source)
     for layer in range(config.num_hidden_layers):
-        for name, source in architecture.layer.items():
+        for name, source in architecture.sources(layer, config).items():
             plan += planner.weight_and_bias(f"blk.{layer}.{name}", f"model.layers.{layer}.", source)
     planner.check_all_used()
     return plan
@@ -49,8 +49,9 @@ class _Planner:
     def weight_and_bias(self, name: str, prefix: str, source: Source) -> Iterator[Planned]:
         shape, stored_shape = self.shape(source.shape), self.shape(source.stored_shape or source.shape)
         experts = range(self.sizes["E"] if "{expert}" in source.name else 1)
-        parts = [self.take(f"{prefix}{source.name.format(expert=e)}.weight", stored_shape) for e in experts]
-        yield Planned(f"{name}.weight", shape, (piece for part in parts for piece in source.read(part, self.config)))
+        suffix = "" if source.bare else ".weight"
+        parts = [self.take(prefix + source.name.format(expert=e) + suffix, stored_shape) for e in experts]
+        yield Planned(name + suffix, shape, (piece for part in parts for piece in source.read(part, self.config)))
         bias = f"{prefix}{source.name}.bias"
         if len(shape) == 2 and bias in self.stored:
             yield Planned(f"{name}.bias", shape[:1], source.read(self.take(bias, shape[:1]), self.config))

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from gguf import TokenType
+from tokenizers import Regex, pre_tokenizers
 
 from pyllama.errors import ModelError
 from pyllama.modelfile.convert.checkpoint import Index, damaged, read_json, read_small, validated
@@ -32,6 +33,28 @@ _PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     (_LLAMA3_WORDS, "bytes"): "llama-bpe",
     (_LLAMA3_WORDS.replace("{1,3}", ""), "bytes"): "qwen2",
 }
+# Trinity's rule takes several steps that can be spelled in many ways, so it is known by how it cuts this text.
+_AFMOE_PIECES = (
+    *(
+        "It",
+        "'s",
+        " ",
+        "1",
+        "234",
+        "567",
+        ".get",
+        "(",
+        "12",
+        "345",
+        ")",
+        " camelCase",
+        "中文かな한글ไ",
+        "x",
+        "678",
+        "901",
+    ),
+    *(" ", " é\u0301", "?!\n", "WE", "'LL", "\n\n", "\tend"),
+)
 
 
 class _Token(msgspec.Struct):
@@ -173,7 +196,8 @@ def _spm_from_merges(tokenizer: _Tokenizer, ids: dict[str, int], merges: list[st
 
 
 def _pre_tokenizer(path: Path, tokenizer: _Tokenizer, ids: dict[str, int]) -> str:
-    name = _PRE_TOKENIZERS.get(tuple(_describe(step) for step in _steps(tokenizer.pre_tokenizer)))
+    steps = tuple(_describe(step) for step in _steps(tokenizer.pre_tokenizer))
+    name = _PRE_TOKENIZERS.get(steps) or ("afmoe" if _cuts_into(_AFMOE_PIECES, steps) else None)
     if name is None or any(step.type != "NFC" for step in _steps(tokenizer.normalizer)):
         raise _unknown_tokenizer(path)
     # Granite's tokenizer.json omits the cut at every digit that its vocabulary was trained with, and that its
@@ -182,6 +206,17 @@ def _pre_tokenizer(path: Path, tokenizer: _Tokenizer, ids: dict[str, int]) -> st
     if name == "gpt-2" and not any(len(text) > 1 and re.search("[0-9]", text) for text in ids.keys() - added):
         return "refact"
     return name
+
+
+def _cuts_into(pieces: tuple[str, ...], steps: tuple[str, ...]) -> bool:
+    *patterns, last = steps
+    if last != "bytes" or not all(patterns):
+        return False
+    try:
+        cuts = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns])
+    except Exception:  # the package has no narrower class for a pattern that does not compile
+        return False
+    return tuple(piece for piece, _ in cuts.pre_tokenize_str("".join(pieces))) == pieces
 
 
 def _describe(step: _Step) -> str:

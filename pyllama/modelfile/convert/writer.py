@@ -37,7 +37,7 @@ def convert(folder: Path, output: Path, quant: str | None = None, *, name: str, 
     try:
         architecture, config = read_architecture(folder)
         plan = plan_tensors(folder, architecture, config)
-        own_keys = config.common_keys() | {key: getattr(config, field) for key, field in architecture.keys.items()}
+        own_keys = config.common_keys() | architecture.own_keys(config)
         keys = {
             "general.type": "model",
             "general.name": name.encode(errors="replace").decode(),  # a folder's name need not be UTF-8
