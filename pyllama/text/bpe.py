@@ -80,7 +80,7 @@ class Bpe:
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
     def encode(self, fragments: list[str]) -> list[list[int]]:
-        if any(map(_TOO_MUCH_SPACE.search, fragments)):
+        if any(map(_has_too_much_space, fragments)):
             raise RequestError(f"the text has more than {MAX_WHITE_SPACE} white-space characters in a row; shorten it")
         encodings = self._encoder.encode_batch_fast(fragments, add_special_tokens=False)  # `encode` keeps the GIL
         return [[token for token in encoding.ids if token < self._size] for encoding in encodings]
@@ -88,6 +88,13 @@ class Bpe:
     @staticmethod
     def piece(spelling: str) -> bytes:
         return b"".join([_BYTES.get(letter) or letter.encode() for letter in spelling])
+
+
+def _has_too_much_space(text: str) -> bool:
+    """The search keeps the GIL for as long as it takes, so it starts only if a whole block of the text is blank."""
+    size = MAX_WHITE_SPACE // 2
+    blocks = (text[start : start + size] for start in range(0, len(text) - size + 1, size))
+    return any(map(str.isspace, blocks)) and _TOO_MUCH_SPACE.search(text) is not None
 
 
 def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:

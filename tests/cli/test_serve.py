@@ -15,13 +15,11 @@ from pyllama import __version__
 from pyllama.cli import loading
 from pyllama.cli.main import main
 from pyllama.cli.progress import load_progress
-from pyllama.errors import ModelError
-from pyllama.modelfile import resolve_model
 from tests.support.http import Client, server_process
+from tests.support.real_model import smollm
 from tests.support.tiny_models import write_model
 
 ROOT = Path(__file__).parents[2]
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="module")
@@ -145,13 +143,7 @@ def test_load_progress(monkeypatch, caplog, terminal):
 
 
 def test_a_real_model_answers_through_the_openai_package():
-    try:
-        resolve_model(hf_repo=SMOLLM)
-    except ModelError as error:
-        if "is not in the cache" not in str(error):  # any other failure is ours, not the network's
-            raise
-        pytest.skip(f"the model cannot be downloaded: {error}")
-    with server_process("-hf", SMOLLM, "-ctk", "q8_0", "-ctv", "q8_0", "-a", "smol") as (_, client):
+    with server_process("-m", smollm(), "-ctk", "q8_0", "-ctv", "q8_0", "-a", "smol") as (_, client):
         with openai.OpenAI(base_url=f"{client.url}/v1", api_key="unused", max_retries=0) as sdk:
             assert [model.id for model in sdk.models.list()] == ["smol"]
             messages = [{"role": "user", "content": "What is the capital of France?"}]
