@@ -208,7 +208,7 @@ class Loop:
         self._computing = work
         self._abandon_unwanted_step()
         started = time.perf_counter()
-        rows = decoder.step(batch, team, hidden=True) if hidden else decoder.step(batch, team)
+        rows = decoder.step(batch, team, hidden)
         seconds = time.perf_counter() - started
         self._computing = []
         if rows is not None:
