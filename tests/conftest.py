@@ -6,14 +6,18 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import pytest
 
-from pyllama.native.runtime import supported_isas
+from pyllama.native import runtime
 from tests.support.tiny_models import F32, write_model
+
+
+def pytest_report_header():
+    return f"kernels: {', '.join(runtime.supported_isas())}, from {runtime.__file__}"
 
 
 @pytest.fixture(params=["avx512", "avx512bw", "avx2", "portable"])
 def isa(request):
-    if request.param not in supported_isas():
-        pytest.skip(f"this CPU cannot run the {request.param} kernels")
+    if request.param not in runtime.supported_isas():
+        pytest.skip(f"this CPU or this build has no {request.param} kernels")
     return request.param
 
 

@@ -78,11 +78,11 @@ def chart(samples: Iterable[Sample]) -> str:
         parts.append(f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick}×</text>')
     for index, rounds in enumerate(tests):
         ratios, y = [sample.ratio for sample in rounds], top + row * index
-        colour = "#3b78b5" if rounds[0].test.startswith("pp") else "#e08a3c"
+        colour = "#5b90c4" if rounds[0].test.startswith("pp") else "#e59c59"
         label = escape(f"{rounds[0].model}, {rounds[0].test}")
         parts += [
             f'<text x="{left - 8}" y="{y + 12}" text-anchor="end">{label}</text>',
-            f'<rect x="{left}" y="{y}" width="{x(median(ratios)) - left:.1f}" height="16" fill="{colour}" opacity=".85"/>',
+            f'<rect x="{left}" y="{y}" width="{x(median(ratios)) - left:.1f}" height="16" fill="{colour}"/>',
             f'<path d="M{x(min(ratios))} {y + 8}H{x(max(ratios))}" stroke="#111"/>',
             f'<text x="{x(max(ratios)) + 6}" y="{y + 12}">{median(ratios):.2f}</text>',
         ]

@@ -35,7 +35,7 @@ COMMAND = Command(
             Flag("-n --n-gen N", "replies", "tokens to generate (default: 128; in a sweep -ub / 4)", _COUNTS),
             Flag("-d --n-depth N", "depths", "tokens of context before the test", _COUNTS, default=[0]),
             Flag("-r --repetitions N", "repetitions", "timed runs of each test (default: 5; 1 in a sweep)", integer(1)),
-            Flag("--sweep", "sweep", "as llama-sweep-bench: -ub prompt tokens and -n generated at every depth below -c"),
+            Flag("--sweep", "sweep", "as llama-sweep-bench: -ub prompt tokens and -n generated at each depth below -c"),
             Flag("-c --ctx-size N", "context", "where a sweep ends", integer(1, 2**24), default=8192),
         ],
         "Engine": [

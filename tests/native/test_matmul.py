@@ -43,6 +43,12 @@ def test_against_gguf(isa, kind, rows):
 
 
 @each_type
+def test_a_panel_is_as_large_as_its_rows(isa, kind):
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    assert Isa(isa).panel_bytes(kind, 768) == Isa(isa).lanes * 768 // weights * size
+
+
+@each_type
 def test_any_number_of_tokens_gives_the_same_bits(isa, kind):
     rng = np.random.default_rng(0)
     columns = widths(kind)[-1]
