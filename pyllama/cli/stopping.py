@@ -48,6 +48,7 @@ def until_signalled(*, end_process: bool) -> Iterator[None]:
 
 def _start_watchdog() -> None:
     """Python runs no handler while the main thread is in native code, as in a download, but it does write to a pipe."""
+    main = threading.get_ident()
     read, write = os.pipe()
     os.set_blocking(write, False)
     signal.set_wakeup_fd(write, warn_on_full_buffer=False)
@@ -55,6 +56,8 @@ def _start_watchdog() -> None:
     def watch() -> None:
         while os.read(read, 1)[0] not in _SIGNALS:
             pass
+        # The kernel may have given the signal to another thread, which does not wake the main one.
+        signal.pthread_kill(main, signal.SIGTERM)
         time.sleep(GRACE_SECONDS)
         _exit()
 
