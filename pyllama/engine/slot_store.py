@@ -116,7 +116,7 @@ def _file_in(folder: Path, name: str, verb: str) -> Iterator[Path]:
     try:
         if os.path.dirname(os.path.realpath(path)) != os.path.realpath(folder):
             raise RequestError(f"{name!r} is a link that leaves the folder of slot files")
-        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+        if os.path.lexists(path) and not path.is_file():  # opening a pipe would wait for ever
             raise RequestError(f"{name!r} is not an ordinary file")
         yield path
     except OSError as error:
@@ -125,7 +125,10 @@ def _file_in(folder: Path, name: str, verb: str) -> Iterator[Path]:
 
 def _usable_part(slot: int, scheduler: Scheduler[Generation]) -> Conversation:
     conversation = scheduler.slots.conversations[slot]
-    return replace(conversation, tokens=conversation.tokens[: scheduler.cache.refresh(conversation).usable])
+    usable = scheduler.cache.refresh(conversation).usable
+    if conversation.tokens and not usable:  # an empty file must not take the place of a good one
+        raise RequestError(f"the cache no longer holds the conversation of slot {slot}; raise --cache-ram")
+    return replace(conversation, tokens=conversation.tokens[:usable])
 
 
 def _copy_out(tokens: list[int], first: int, count: int, scheduler: Scheduler[Generation]) -> list[SavedPage]:

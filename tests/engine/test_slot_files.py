@@ -240,6 +240,12 @@ def test_a_save_that_fails_leaves_the_older_file(path, tmp_path, monkeypatch):
             assert [file.read_bytes() for file in tmp_path.iterdir()] == [older]
 
 
+def test_a_conversation_that_has_left_the_cache_is_not_saved_as_an_empty_one(path, tmp_path):
+    with open_engine(path, cache_ram=0) as engine, pytest.raises(RequestError, match="--cache-ram"):
+        converse_and_save(engine, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
 def test_an_empty_slot_is_saved_and_restored(path, tmp_path):
     with open_engine(path) as engine:
         assert engine.slots.save(0, tmp_path, "empty").tokens == engine.slots.restore(1, tmp_path, "empty").tokens == 0
