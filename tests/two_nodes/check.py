@@ -21,7 +21,7 @@ PROGRAMS = ("qemu-system-x86_64", "busybox", "cpio", "kmod", "numactl", "apt-get
 RUNS = {
     "": {"default": {}, "one thread": {"threads": 1}, "mapped": {"mmap": True}, "isolate": {"numa": "isolate"}},
     "numactl -N 1 -m 1": {"confined": {"numa": "numactl"}},
-    "numactl -N 0 --interleave=1": {"interleaved": {}},
+    "numactl -N 0 --interleave=all": {"interleaved": {}},
 }
 
 pytestmark = pytest.mark.timeout(1800)
@@ -34,7 +34,8 @@ def seen(tiny_file):
     if missing := [program for program in PROGRAMS if not shutil.which(program)]:
         pytest.skip(f"{', '.join(missing)} not found; tools/numa_vm.sh lists the Debian packages")
     guest = [sys.executable, "-m", "tests.two_nodes.guest", str(tiny_file("step35", Q8_0))]
-    job = " && ".join(f"{prefix} {shlex.join([*guest, json.dumps(configs)])}" for prefix, configs in RUNS.items())
+    both, one, other = (f"{prefix} {shlex.join([*guest, json.dumps(configs)])}" for prefix, configs in RUNS.items())
+    job = f"{both} && {{ {one} & {other} && wait $!; }}"
     run = subprocess.run(["tools/numa_vm.sh", job], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     lines = re.findall(r"^seen (.*)", run.stdout, re.MULTILINE)
@@ -63,9 +64,10 @@ def test_numactl_is_obeyed(seen):
     assert (cores(facts), facts["anonymous_nodes"], list(*facts["pages"])) == ([2, 3], [1], ["1"])
 
 
-def test_a_policy_that_names_other_nodes_is_obeyed_and_reported(seen):
+def test_interleaving_beyond_the_workers_node_is_obeyed_and_reported(seen):
     facts = seen["interleaved"]
-    assert (cores(facts), list(*facts["pages"]), facts["placement"]["nodes"][0]["local"]) == ([0, 1], ["1"], 0)
+    assert (cores(facts), sorted(*facts["pages"])) == ([0, 1], ["0", "1"])
+    assert facts["placement"]["nodes"][0]["local"] == pytest.approx(0.5, abs=0.2)
 
 
 def test_isolate_takes_one_node(seen):

@@ -53,4 +53,4 @@ def observe(file, settings):
 if __name__ == "__main__":
     model = open_model(sys.argv[1])
     for name, config in json.loads(sys.argv[2]).items():
-        print("\nseen", json.dumps({name: observe(model, config)}), flush=True)
+        os.write(1, f"\nseen {json.dumps({name: observe(model, config)})}\n".encode())  # whole, beside another process
