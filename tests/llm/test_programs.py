@@ -91,5 +91,22 @@ def test_the_examples(path, name, ending):
     assert re.fullmatch(ending, python(EXAMPLES / f"{name}.py", path).split("\n")[-2])
 
 
+def test_a_decoder_may_be_freed_as_part_of_a_cycle(path):
+    """The collector clears the oldest objects first, and the decoder's destructor still needs its model's pool."""
+    code = """
+import gc, sys
+sys.path.insert(0, sys.argv[2])
+from tests.support.engine import make_decoder
+gc.collect()
+gc.disable()
+decoder = make_decoder(sys.argv[1])
+cycle = [decoder]
+cycle.append(cycle)
+del cycle, decoder
+print(gc.collect() > 0)
+"""
+    assert python("-c", code, path, EXAMPLES.parent) == "True\n"
+
+
 def test_importing_is_light():
     assert python("-c", "import sys, pyllama; print({'numpy', 'aiohttp'} & set(sys.modules))") == "set()\n"
