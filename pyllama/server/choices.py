@@ -15,6 +15,8 @@ from pyllama.text import Content, Delta, Reasoning, ReplyParser
 
 logger = logging.getLogger(__name__)
 
+_CUT_SHORT = "the server is shutting down, so the reply was cut short"
+
 
 class Choice:
     """One reply: what the engine is asked for, and what has come so far. Without a parser, all its text is content."""
@@ -85,9 +87,10 @@ class Run:
     def submit(self) -> None:
         """For a worker thread, since the engine checks the prompt and compiles the grammar on its caller's."""
         for choice in self._choices:
-            self._tickets.append(self._engine.submit(choice.request, partial(self._deliver, choice)))
+            ticket = self._engine.submit(choice.request, partial(self._deliver, choice))
+            self._tickets.append(ticket)
             if self._cancelled:
-                return self._tickets[-1].cancel()
+                return ticket.cancel()
 
     def _deliver(self, choice: Choice, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._events.put_nowait, (choice, event, time.monotonic()))
@@ -101,14 +104,19 @@ class Run:
             raise event.error
         if isinstance(event, Done):
             if event.reason == "cancelled":  # a reply that was cut off must not pass for a whole one
-                raise UnavailableError("the server is shutting down, so the reply was cut short")
+                raise UnavailableError(_CUT_SHORT)
             self.unfinished -= 1
             logger.info("%s", summary(event))
         return Step(choice, event, choice.take(event, when))
 
+    def interrupt(self) -> None:
+        """From any thread. The engine would answer only when its layer ends, which may be after the process does."""
+        self._deliver(self._choices[0], Failed(UnavailableError(_CUT_SHORT)))
+
     def cancel(self) -> None:
         self._cancelled = True
-        if self.unfinished and self._tickets:
-            for ticket in self._tickets.copy():
+        tickets, self._tickets = self._tickets, []  # they refer back to this object, which would outlive its call
+        if self.unfinished and tickets:
+            for ticket in tickets:
                 ticket.cancel()
             logger.info("cancelled a request whose client has left or was sent an error")

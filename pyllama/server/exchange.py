@@ -49,8 +49,7 @@ class Exchange(ABC):
     async def answer(cls, call: Call) -> Response:
         """Submits before it responds, so that a refusal is a plain HTTP error even with `stream`."""
         exchange = await call.work(cls)
-        run = Run(call.model.engine, exchange.choices)
-        call.cleanup.callback(run.cancel)
+        run = call.cleanup.enter_context(call.service.running(exchange.choices))
         await asyncio.to_thread(run.submit)
         if exchange.streamed:
             return wire.event_response(exchange._stream(run, call.options.ping_interval))

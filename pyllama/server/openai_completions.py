@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from pyllama.engine.request import Token
 from pyllama.errors import RequestError
-from pyllama.server.choices import Choice
+from pyllama.server.choices import Choice, Step
 from pyllama.server.fields import MAX_CHOICES, GenerationFields, LogprobCount
 from pyllama.server.openai_choices import OpenAIChoices
 from pyllama.server.prompts import Prompts, infill_prompt, tokenize_prompts
@@ -49,6 +49,13 @@ class TextCompletion(OpenAIChoices):
         for choice in self.choices:
             if echo := self._echoes[choice.index]:
                 yield self._chunk(choice, self._piece(Content(echo)))
+
+    def events(self, step: Step) -> Iterator[Json]:
+        """llama-server's clients expect usage in the last chunk without asking for it."""
+        chunks = list(super().events(step))
+        if step.choice.done and all(choice.done for choice in self.choices):
+            chunks[-1] |= {} if self._fields.stream_options.include_usage else self._totals()
+        return iter(chunks)
 
     def _whole_text(self, choice: Choice) -> Json:
         return {"text": self._echoes[choice.index] + fold(choice.deltas).content}

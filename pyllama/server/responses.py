@@ -155,6 +155,7 @@ class ModelResponse(Exchange):
         timings, status = self._choice.timings, self._status()
         return self._head | {
             "status": status,
+            "completed_at": int(time.time()) if status == "completed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "output": [self._item(block, self._status(block)) for block in self._blocks.all],
             "usage": {

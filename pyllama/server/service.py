@@ -2,14 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from pyllama.engine.engine import Engine
 from pyllama.engine.sampling import Sampling
+from pyllama.server.choices import Choice, Run
 from pyllama.server.errors import LoadingError, UnavailableError
 from pyllama.server.options import Options
 from pyllama.server.wire import Incoming
@@ -56,6 +57,7 @@ class Service:
         self._model: Model | None = None
         self._loaded = 0.0
         self.closed = False
+        self._runs: set[Run] = set()
 
     def loading(self, done: int, total: int) -> None:
         """Has the form of the engine's `on_load`."""
@@ -65,8 +67,22 @@ class Service:
         self._model = model
 
     def close(self) -> None:
-        """Refuses further calls. The engine is its owner's to close."""
+        """Ends the running replies and refuses further calls. The engine is its owner's to close."""
         self.closed = True
+        for run in self._runs.copy():
+            run.interrupt()
+
+    @contextmanager
+    def running(self, choices: Sequence[Choice]) -> Iterator[Run]:
+        """A run that ends with the block, or when the service closes."""
+        run = Run(self.model().engine, choices)
+        self._runs.add(run)
+        try:
+            self.model()  # another thread may have closed the service in between
+            yield run
+        finally:
+            self._runs.remove(run)
+            run.cancel()
 
     def model(self) -> Model:
         if self.closed:

@@ -134,12 +134,14 @@ def test_large_bodies_take_turns_and_block_nobody(client, engine):
     assert {entered.get(), entered.get()} <= set(threads)
 
 
-def test_a_shutdown_tells_clients_that_their_replies_are_cut(service, engine):
+@pytest.mark.parametrize("engine_answers", [False, True])
+def test_a_shutdown_tells_clients_that_their_replies_are_cut(service, engine, engine_answers):
     engine.ending = None
     with listen(service, "127.0.0.1", 0) as url:
         calls = [Client(url).send("POST", CHAT, ANYWHERE | {"stream": s}) for s in (False, True)]
         engine.next_ticket(), engine.next_ticket()
-        engine.close()
+        if engine_answers:
+            engine.close()
     assert "shutting down" in finish(calls[0]).error(503, "unavailable_error")
     *_, error, end = finish(calls[1]).events()
     assert (error["error"]["code"], end) == (503, "[DONE]")

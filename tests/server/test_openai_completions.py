@@ -27,6 +27,7 @@ def test_a_stream(client, engine):
     pieces = [(chunk["choices"][0]["text"], chunk["choices"][0]["finish_reason"]) for chunk in chunks]
     assert pieces == [("x", None), ("A", None), ("é", None), ("", "length")]
     assert (totals["object"], totals["usage"]["total_tokens"], end) == ("text_completion", 4, "[DONE]")
+    assert client.post("/v1/completions", body | {"stream_options": None}).events()[-2]["usage"] == totals["usage"]
 
 
 def test_log_probs_in_both_shapes(create, engine):

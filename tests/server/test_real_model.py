@@ -29,7 +29,8 @@ def engine():
 
 @pytest.fixture
 def client(serve, engine):
-    return serve(engine, sampling=replace(engine.default_sampling, temperature=0), max_tokens=40)
+    """Whether the model goes on after its first sentence is a near tie, which instruction sets decide differently."""
+    return serve(engine, sampling=replace(engine.default_sampling, temperature=0), max_tokens=40, stop=["."])
 
 
 def test_three_protocols_give_one_answer_from_one_cached_prompt_despite_a_side_request(client, openai_at, anthropic_at):
