@@ -13,7 +13,7 @@ from pyllama.modelfile.files import PARTIAL_SUFFIX
 
 log = logging.getLogger(__name__)
 
-CONVERTER_VERSION = 1  # raise it when the same checkpoint would give another file, so that old ones are redone
+CONVERTER_VERSION = 2  # raise it when the same checkpoint would give another file, so that old ones are redone
 
 
 def cache_folder() -> Path:

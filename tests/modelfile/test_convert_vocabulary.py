@@ -72,7 +72,8 @@ def test_bpe(folder):
 )
 def test_pre_tokenizers_are_known_by_their_steps(folder, change, name):
     write_json(folder / "tokenizer.json", TOKENIZER | change)
-    assert keys_of(folder)["pre"] == name
+    keys = keys_of(folder)
+    assert (keys["pre"], keys.get("normalizer.nfc", False)) == (name, "normalizer" in change)
 
 
 @pytest.mark.parametrize(

@@ -176,7 +176,10 @@ def _read_vocabulary(folder: Path, tokenizer: _Tokenizer, settings: _Settings) -
     if not byte_level:
         return _spm_from_merges(tokenizer, ids, merges)
     tokens = {index: (text, 0.0, TokenType.NORMAL) for text, index in ids.items()}
-    return _Vocabulary(tokens, {"model": "gpt2", "pre": _pre_tokenizer(path, tokenizer, ids), "merges": merges})
+    keys: Keys = {"model": "gpt2", "pre": _pre_tokenizer(path, tokenizer, ids), "merges": merges}
+    if _steps(tokenizer.normalizer):  # any other kind has been refused
+        keys["normalizer.nfc"] = True
+    return _Vocabulary(tokens, keys)
 
 
 def _spm(tokens: dict[int, tuple[str, float, TokenType]], adds_space: bool) -> _Vocabulary:
