@@ -9,6 +9,7 @@ from pyllama.errors import ContextOverflowError, EngineError
 from pyllama.text import ChatTemplate
 from tests.support.scripted_engine import PATIENCE
 
+LAST_FAULT = "article:last-child .fault span"
 THINKING = "{% for m in messages %}{{ m.content }}{% endfor %}{# </think> #}<think>"
 
 
@@ -22,9 +23,9 @@ def test_a_conversation_with_versions_outlasts_a_reload(chat, engine):
     engine.text = "**One**"
     chat.type("first", Keys.SHIFT, Keys.ENTER, Keys.NULL, "line", Keys.ENTER)
     chat.says("first\nline", "One")
-    [figures] = chat.wait(lambda: [text for text in chat.texts(".figures") if "tokens/s" in text])
     read = len(engine.next_ticket().request.prompt) - 1
-    assert figures.endswith(f"prompt: 1 cached, {read} read at {2 * read:.1f} tokens/s")
+    figures = f"tokens/s · prompt: 1 cached, {read} read at {2 * read:.1f} tokens/s"
+    chat.wait(lambda: "".join(chat.texts(".figures")).endswith(figures))
 
     engine.text = "Two"
     chat.press("Regenerate")
@@ -77,7 +78,7 @@ def test_progress_then_a_stream_that_can_be_stopped(chat, engine):
     assert not ticket.cancelled.is_set()
     chat.type(Keys.ESCAPE)
     assert ticket.cancelled.wait(PATIENCE)
-    chat.wait(lambda: chat.texts(".figures")[0].startswith("Stopped"))
+    chat.wait(lambda: "Stopped" in "".join(chat.texts(".figures")))
     assert chat.find("#draft").get_property("value") == "x = 1"  # pasted, and not sent while the reply ran
     assert chat.texts("pre") == ["x = 1"]
 
@@ -144,13 +145,14 @@ def test_errors_are_explained_and_lose_nothing(page, serve, servers, engine):
     page.send("and more")
     page.says("precious", "and more", "Half")
     assert next_prompt(engine) == "user precious and more assistant"
-    page.wait(lambda: page.texts("article .fault span")[-1] == "The step failed.")
+    page.shows(LAST_FAULT, "The step failed.")
 
     engine.ending = None
     page.press("Try again")
-    engine.next_ticket()
+    page.shows(".pager span", "2/2")
+    page.says("precious", "and more", "Half")
     servers.close()
-    page.wait(lambda: page.texts("article .fault span")[-1] == "The connection was lost before the reply ended.")
+    page.shows(LAST_FAULT, "The server is shutting down, so the reply was cut short.")
     page.shows("#connection-text", "The server cannot be reached.")
     page.says("precious", "and more", "Half")
 
@@ -158,7 +160,7 @@ def test_errors_are_explained_and_lose_nothing(page, serve, servers, engine):
     serve(port=int(url.rpartition(":")[2]))
     page.press("Try again")
     page.says("precious", "and more", "Whole")
-    page.wait(lambda: page.texts(".figures")[-1].startswith("Cut off"))
+    page.wait(lambda: "Cut off" in "".join(page.texts(".figures")))
     page.shows("#connection")
 
 
