@@ -13,13 +13,16 @@ from pyllama.engine.headers import Headers
 from pyllama.engine.request import Request
 from pyllama.engine.sampling import Sampling
 from pyllama.errors import ConfigError, RequestError
+from pyllama.hardware.topology import Topology
 from pyllama.models.loader import OnLoad
 from pyllama.text import ChatOptions
 
 logger = logging.getLogger(__name__)
 
 
-def load(values: Mapping[str, Any], on_load: OnLoad | None = None) -> tuple[Engine, Request]:
+def load(
+    values: Mapping[str, Any], on_load: OnLoad | None = None, topology: Topology | None = None
+) -> tuple[Engine, Request]:
     """The engine, and a request with the flags' settings whose prompt is still to be replaced."""
     config, options, changes = engine_config(values), chat_options(values), sampling_changes(values)
     Sampling(**changes)  # not after a download of hours
@@ -43,7 +46,7 @@ def load(values: Mapping[str, Any], on_load: OnLoad | None = None) -> tuple[Engi
             if on_load:
                 on_load(done, total)
 
-        engine = Engine(headers, config, report)
+        engine = Engine(headers, config, report, topology)
     logger.info("template: %s", template)
     return engine, request
 

@@ -20,6 +20,7 @@ from pyllama.engine.slot_file import Origin
 from pyllama.engine.slot_store import SlotStore
 from pyllama.engine.status import Status
 from pyllama.errors import BusyError, EngineError
+from pyllama.hardware.topology import Topology
 from pyllama.modelfile.fingerprint import fingerprint
 from pyllama.models.loader import OnLoad
 from pyllama.native.limits import FULL, WINDOW
@@ -36,7 +37,11 @@ class Ticket:
 
 class Engine:
     def __init__(
-        self, model: str | os.PathLike[str] | Headers, config: EngineConfig | None = None, on_load: OnLoad | None = None
+        self,
+        model: str | os.PathLike[str] | Headers,
+        config: EngineConfig | None = None,
+        on_load: OnLoad | None = None,
+        topology: Topology | None = None,
     ) -> None:
         self.config = config or EngineConfig()
         headers = model if isinstance(model, Headers) else Headers(model)
@@ -46,7 +51,7 @@ class Engine:
         self.template = headers.template
         self.default_sampling = headers.default_sampling
         self.pooling = default_pooling(self.file.metadata)
-        runner = Runner(self.file, self.spec, self.config, on_load)
+        runner = Runner(self.file, self.spec, self.config, on_load, topology)
         self.kv = runner.kv
         self.placement = runner.placement
         self.context = runner.kv.context

@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ from aiohttp import web
 
 from pyllama.errors import ConfigError
 from pyllama.server.connection import Server
+from pyllama.server.options import Options
 from pyllama.server.service import Service
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def listen(service: Service, host: str, port: int) -> Iterator[str]:
     A host that ends in .sock is the path of a Unix socket.
     """
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "pyllama-request"))
+    add_workers(loop)
     thread = threading.Thread(target=loop.run_forever, name="pyllama-http", daemon=True)
     thread.start()
     with ExitStack() as cleanup:
@@ -47,10 +48,18 @@ def listen(service: Service, host: str, port: int) -> Iterator[str]:
             cleanup.callback(Path(host).unlink, missing_ok=True)
         else:
             url = asyncio.run_coroutine_threadsafe(_bind_port(runner, host, port), loop).result()
-            local = all(ipaddress.ip_address(address[0]).is_loopback for address in runner.addresses)
-            if not (local or service.options.api_keys):
-                logger.warning("anyone who can reach %s can use the model; set --api-key to prevent that", url)
+            warn_if_open(service.options, url, (address[0] for address in runner.addresses))
         yield url + service.options.prefix
+
+
+def warn_if_open(options: Options, url: str, addresses: Iterable[str]) -> None:
+    if not (options.api_keys or all(ipaddress.ip_address(address).is_loopback for address in addresses)):
+        logger.warning("anyone who can reach %s can use the model; set --api-key to prevent that", url)
+
+
+def add_workers(loop: asyncio.AbstractEventLoop) -> None:
+    """The threads on which requests do whatever blocks."""
+    loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "pyllama-request"))
 
 
 async def _runner(service: Service) -> web.ServerRunner:

@@ -1,7 +1,7 @@
 """The answer to one request, in terms that no web framework owns."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from reprlib import repr as brief
@@ -19,10 +19,10 @@ Match = tuple[Route, str]  # with what its * stands for
 
 
 @asynccontextmanager
-async def respond(service: Service, incoming: Incoming) -> AsyncIterator[Response]:
+async def respond(service: Service, incoming: Incoming, routes: Sequence[Route] = ROUTES) -> AsyncIterator[Response]:
     """The response, which may be an error. Send it inside the block: leaving cancels whatever is still running."""
     cors: dict[str, str] = {}
-    matches = list(_matches(service.options, incoming.path))
+    matches = list(_matches(routes, service.options.prefix, incoming.path))
     with ExitStack() as cleanup:
         try:
             cors = access.cors_headers(service.options, incoming.headers)
@@ -54,9 +54,8 @@ async def _answer(service: Service, incoming: Incoming, matches: list[Match], cl
     return await route.handler(Call(service, incoming, rest, body, cleanup))
 
 
-def _matches(options: Options, path: str) -> Iterator[Match]:
-    prefix = options.prefix
-    for route in ROUTES:
+def _matches(routes: Sequence[Route], prefix: str, path: str) -> Iterator[Match]:
+    for route in routes:
         for pattern in route.paths.split():
             start = prefix + pattern.removesuffix("*")
             if path.startswith(start) if pattern.endswith("*") else path == start:
