@@ -19,6 +19,7 @@ from setuptools.command.build_ext import build_ext
 SANITIZE = os.environ.get("PYLLAMA_SANITIZE", "")
 # At -Og loops are not unrolled, which with a check on every load would take many minutes to compile.
 SANITIZER_FLAGS = [f"-fsanitize={SANITIZE}", "-fno-sanitize-recover=all", "-g1", "-Og"] if SANITIZE else []
+SANITIZER_FLAGS += ["-fno-sanitize-address-use-after-scope"] if "address" in SANITIZE else []
 BUILD = Path("build", f"native-{SANITIZE}" if SANITIZE else "native")
 
 # Logits must not depend on where the compiler would have fused a multiply and an add.
@@ -60,6 +61,8 @@ def compile_unit(source: Path, target: Path, flags: list[str]) -> str:
         inputs = [Path(word) for word in [*rule.read_text().split()[1:], "setup.py"] if word != "\\"]
         if all(path.exists() and path.stat().st_mtime < target.stat().st_mtime for path in inputs):
             return str(target)
+    if SANITIZE and source.parent.name in ("formats", "kernels"):
+        flags = [*flags, "-fno-sanitize=signed-integer-overflow"]  # it would take every vector apart, lane by lane
     compiler = shlex.split(os.environ.get("CXX") or sysconfig.get_config_var("CXX"))
     subprocess.run([*compiler, *FLAGS, *flags, "-MMD", "-c", source, "-o", target], check=True)
     return str(target)
@@ -81,10 +84,10 @@ modules = [
     Extension(
         f"pyllama.native.{source.stem}",
         [str(source)],
-        depends=["csrc/api.h"],
+        depends=["csrc/api.h", "csrc/scans.h"],
         include_dirs=["csrc"],
         language="c++",
-        extra_compile_args=["-O1", "-g0", *SANITIZER_FLAGS],
+        extra_compile_args=["-std=c++17", "-O1", "-g0", *SANITIZER_FLAGS],
         extra_link_args=["-pthread", *SANITIZER_FLAGS],
     )
     for source in sorted(Path("pyllama/native").glob("*.pyx"))

@@ -17,6 +17,7 @@ from pyllama.engine.sampling_mirostat import Mirostat
 from pyllama.engine.sampling_repeats import Dry, Penalties
 from pyllama.engine.sampling_stages import HUGE, Candidates, Indices, Logits, Stage, Step
 from pyllama.errors import EngineError, RequestError
+from pyllama.native.scans import all_finite, ranked
 from pyllama.text import Tokenizer
 
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama-server's clients ask for a random seed with the last two
@@ -37,7 +38,7 @@ class Choice(NamedTuple):
         """The token's log-probability among the survivors, and the `count` likeliest of them with theirs."""
         survivors = self.survivors.unbanned()
         logprobs = survivors.logprobs()
-        best = stages.ranked(survivors.logits, count) if count > 0 else np.empty(0, np.intp)
+        best = ranked(survivors.logits, count)
         own = float(logprobs[survivors.ids.searchsorted(self.token)])
         return own, list(zip(survivors.ids[best].tolist(), logprobs[best].tolist(), strict=True))
 
@@ -88,7 +89,7 @@ class Sampler:
 
 
 def check_logits(logits: Logits) -> None:
-    if not math.isfinite(np.einsum("i->", logits)):  # twice as quick as sum(), or as min() and max()
+    if not all_finite(logits):
         raise EngineError("the model computed logits that are not finite; its file may be damaged")
 
 

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from pyllama.engine.sampling_stages import Candidates, Stage, Step, ranked
+from pyllama.engine.sampling_stages import Candidates, Stage, Step
+from pyllama.native.scans import ranked
 from pyllama.text import Tokenizer
 
 _MOST_MERGED = 128  # the likeliest candidates; every pair of them is compared

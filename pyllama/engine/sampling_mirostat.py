@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from pyllama.engine.sampling import Sampling
-from pyllama.engine.sampling_stages import HUGE, Candidates, Step, ranked
+from pyllama.engine.sampling_stages import HUGE, Candidates, Step
+from pyllama.native.scans import ranked
 
 _FITTED = 100  # the likeliest tokens, to which version 1 fits Zipf's law
 

@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.errors import RequestError
+from pyllama.native.scans import ranked
 
 Logits = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
 HUGE = 1e30  # beyond any logit, yet sums of a few stay finite in float32
 
-_COLUMNS = 1024  # of the grid in `_contenders`: a row stays in the first-level cache
+_BLOCK = 1024
 _FEW = 2048  # candidates: up to here the number of NumPy calls counts, and beyond it the passes over memory
 
 
@@ -32,7 +33,7 @@ class Candidates(NamedTuple):
     def best(self, count: int) -> "Candidates":
         if count >= len(self.ids):
             return self
-        if count <= _COLUMNS // 2:
+        if count <= _BLOCK // 2:
             indices = ranked(self.logits, count)
             indices.sort()
             return self.keep(indices)
@@ -67,9 +68,9 @@ class Candidates(NamedTuple):
         """The index on which a number in [0, 1) falls, along the running sum of the probabilities."""
         weights, first = self.weights(), 0
         if len(weights) > _FEW:  # a running sum cannot be vectorized, so find the block first
-            block, uniform = _fall(np.add.reduceat(weights, np.arange(0, len(weights), _COLUMNS)), uniform)
-            first = block * _COLUMNS
-            weights = weights[first : first + _COLUMNS]
+            block, uniform = _fall(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
+            first = block * _BLOCK
+            weights = weights[first : first + _BLOCK]
         return first + _fall(weights, uniform)[0]
 
 
@@ -101,7 +102,7 @@ def typical(share: float, min_keep: int) -> Stage:
         logprobs = candidates.logprobs()
         probabilities = np.exp(logprobs)
         nearness = -np.abs(logprobs - (probabilities * logprobs).sum())
-        count = max(min_keep, _COLUMNS // 4)
+        count = max(min_keep, _BLOCK // 4)
         while True:
             order = ranked(nearness, count)
             last = int(probabilities[order].cumsum(dtype=np.float64).searchsorted(share, side="right"))
@@ -185,34 +186,6 @@ def _heated(candidates: Candidates, value: float) -> Candidates:
     if value <= 0 or max(abs(candidates.peak()), 1.0) >= value * 100 * HUGE:  # or the logits would overflow
         return candidates.best(1)
     return Candidates(candidates.ids, candidates.logits / min(value, HUGE))
-
-
-def ranked(logits: Logits, count: int) -> Indices:
-    """The indices of the `count` highest logits, highest first, and the lower index first among equals."""
-    if count == 1:
-        return np.array([logits.argmax()])
-    if len(logits) <= max(count, _COLUMNS):
-        return (-logits).argsort(kind="stable")[:count]
-    indices = _contenders(logits, count)
-    order: Indices = indices[(-logits[indices]).argsort(kind="stable")[:count]]
-    return order
-
-
-def _contenders(logits: Logits, count: int) -> Indices:
-    """Ascending indices that include the `count` highest logits, and few others.
-
-    Seen as a grid, the logits give their column maxima in one vector pass. At least `count` logits reach the count-th
-    highest of those, and only the columns that reach it need a second look. Partitioning all would cost far more.
-    """
-    if count > _COLUMNS // 2:
-        return np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-    whole = len(logits) // _COLUMNS * _COLUMNS
-    grid = logits[:whole].reshape(-1, _COLUMNS)
-    maxima = grid.max(axis=0)
-    floor = np.sort(maxima)[-count]
-    columns = (maxima >= floor).nonzero()[0]
-    rows, places = divmod((grid.take(columns, axis=1) >= floor).ravel().nonzero()[0], len(columns))
-    return np.concatenate((rows * _COLUMNS + columns[places], whole + (logits[whole:] >= floor).nonzero()[0]))
 
 
 def _fall(weights: Logits, uniform: float) -> tuple[int, float]:

@@ -6,6 +6,8 @@ sampler chooses that very token, so the reply is the same with guesses or withou
 
 import numpy as np
 
+from pyllama.native.scans import find_ending
+
 MAX_DRAFT = 11  # with the known token, two full tiles of the widest kernel
 
 _LONGEST_MATCH = 8  # longer ones count as this
@@ -28,7 +30,7 @@ class Drafter:
         """Up to `most` tokens, each with the chance that it and all before it are right."""
         self._follow(tokens)
         if self._matched < _LONGEST_MATCH:
-            self._search()
+            self._source, self._matched = find_ending(self._tokens[: self._length], _LONGEST_MATCH)
         guesses: list[tuple[int, float]] = []
         chance, period = 1.0, len(tokens) - self._source
         for ahead in range(most if self._source else 0):
@@ -50,18 +52,6 @@ class Drafter:
             self._source, self._matched = (
                 (self._source + 1, min(self._matched + 1, _LONGEST_MATCH)) if right else (0, 0)
             )
-
-    def _search(self) -> None:
-        """The latest of the longest earlier occurrences of the text's end."""
-        text = self._tokens[: self._length]
-        ends = np.flatnonzero(text[:-1] == text[-1])
-        self._source = self._matched = 0
-        while len(ends):
-            self._source, self._matched = int(ends[-1]) + 1, self._matched + 1
-            if self._matched == _LONGEST_MATCH:
-                break
-            ends = ends[ends >= self._matched]
-            ends = ends[text[ends - self._matched] == text[-1 - self._matched]]
 
 
 class DraftCost:
