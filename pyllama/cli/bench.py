@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from pyllama.cli import bench_report
+from pyllama.cli.engine_flags import HUB, MODEL, model_path
 from pyllama.cli.flags import Command, Flag, choice, comma_list, integer
-from pyllama.cli.serve_flags import MODEL
 from pyllama.engine.config import KV_TYPES, MAX_BATCH, EngineConfig
 from pyllama.engine.passes import Passes
 from pyllama.engine.runner import Runner
 from pyllama.errors import ConfigError
-from pyllama.modelfile import ModelFile, open_model, resolve_model
+from pyllama.modelfile import ModelFile, open_model
 from pyllama.models import describe
 from pyllama.native.limits import GENERATING, READING
 from pyllama.version import __version__
@@ -29,7 +29,7 @@ COMMAND = Command(
     "pyllama bench",
     "Measures tokens a second for prompts (pp) and generation (tg). Lists, as in -p 8,512, run in every combination.",
     {
-        "Model": MODEL,
+        "Model": [*MODEL, *HUB],
         "Tests": [
             Flag("-p --n-prompt N", "prompts", "tokens of a prompt; 0: no such test", _COUNTS, default=[512]),
             Flag("-n --n-gen N", "replies", "tokens to generate (default: 128; in a sweep -ub / 4)", _COUNTS),
@@ -68,8 +68,7 @@ def main(argv: list[str]) -> int:
     combinations = itertools.product(*(values[name] or [None] for name in _SETTINGS))
     configs = [EngineConfig(parallel=1, **dict(zip(_SETTINGS, settings, strict=True))) for settings in combinations]
     plans = [(config, _sweep(values, config.step_tokens) if values["sweep"] else _tests(values)) for config in configs]
-    path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
-    file = open_model(path)
+    file = open_model(model_path(values))
     rows = (row for config, tests in plans for row in _run(file, config, tests, values))
     if values["output"] == "json":
         print(json.dumps(list(rows), indent=2))

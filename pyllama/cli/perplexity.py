@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllama.cli.engine_flags import ENGINE, HUB, MODEL, engine_config, model_path
 from pyllama.cli.flags import Command, Flag, integer
 from pyllama.cli.progress import load_progress
-from pyllama.cli.serve_flags import ENGINE, MODEL, engine_config
 from pyllama.engine.passes import Passes
 from pyllama.engine.runner import Runner
 from pyllama.errors import ConfigError, EngineError
-from pyllama.modelfile import open_model, resolve_model
+from pyllama.modelfile import open_model
 from pyllama.models import describe
 from pyllama.text import Tokenizer
 
@@ -21,7 +21,7 @@ COMMAND = Command(
     "pyllama perplexity",
     "Cuts a text into chunks, computes each alone, and scores the second half of each.",
     {
-        "Model": MODEL,
+        "Model": [*MODEL, *HUB],
         "Text": [
             Flag("-f --file PATH", "file", "a UTF-8 text", Path),
             Flag("-c --ctx-size N", "context", "tokens in a chunk", integer(4), default=512),
@@ -35,7 +35,7 @@ COMMAND = Command(
 def main(argv: list[str]) -> int:
     values = COMMAND.parse(argv)
     text = _read_text(values["file"])
-    path = resolve_model(values["model"], hf_repo=values["hf_repo"], hf_file=values["hf_file"], show_progress=True)
+    path = model_path(values)
     file = open_model(path)
     spec, tokenizer, size = describe(file), Tokenizer(file.metadata), values["context"]
     tokens = tokenizer.encode(text, add_special=True, parse_special=False)

@@ -4,14 +4,12 @@ A key that is a field of EngineConfig, Sampling, or the server's Options or Mode
 needs only a row.
 """
 
-from pyllama.cli.engine_flags import ENGINE, HUB, MODEL, engine_config
+from pyllama.cli.engine_flags import ENGINE, HUB, MODEL
 from pyllama.cli.flags import Command
 from pyllama.cli.foreign_flags import IGNORED, REFUSED, VARIABLES
 from pyllama.cli.http_flags import ROUTES, SERVER
 from pyllama.cli.logs import LOG
 from pyllama.cli.reply_flags import CHAT, REPLIES, SAMPLING
-
-__all__ = ["COMMAND", "ENGINE", "MODEL", "engine_config"]
 
 COMMAND = Command(
     "pyllama serve",
