@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pyllama.cli.chat import CONVERSATION, ORDERS
+from pyllama.cli.cluster import CLUSTER
 from pyllama.cli.flags import Flag, Groups
 from pyllama.cli.serve_flags import COMMAND
 from pyllama.cli.usage import meaning
@@ -20,6 +21,7 @@ def updated(page: str) -> str:
         "ignored": _reasons(COMMAND.ignored),
         "refused": _reasons(COMMAND.refused),
         "variables": _table("Variable", "Flag", irregular),
+        "cluster": _flags(CLUSTER),
         "chat": _flags(CONVERSATION),
         "commands": _table("Command", "Meaning", [(f"`{name}`", _text(text)) for name, text in ORDERS.items()]),
     }

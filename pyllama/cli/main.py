@@ -15,6 +15,7 @@ from pyllama.version import __version__
 # Each is a module of this package, imported only when it runs.
 COMMANDS = {
     "serve": "serve a model over HTTP, as llama-server does",
+    "cluster": "serve from several machines or NUMA nodes, on Ray Serve",
     "chat": "talk to a model in the terminal",
     "info": "show the machine, and how a model would be placed on it",
     "bench": "measure prompt and generation speed",

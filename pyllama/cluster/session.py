@@ -1,0 +1,56 @@
+"""Starts or joins Ray, and runs an application on it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray import serve
+
+from pyllama.errors import ConfigError
+
+_NAME = "pyllama"
+
+
+@contextmanager
+def connected(address: str | None) -> Iterator[None]:
+    """Without an address, to a Ray of our own that ends with the block."""
+    try:
+        if address:
+            ray.init(address, logging_level=logging.WARNING)
+        else:  # only requests pass through the object store, which would by default take 30% of the memory
+            ray.init("local", logging_level=logging.WARNING, include_dashboard=False, object_store_memory=2**30)
+    except (ConnectionError, ValueError) as error:
+        raise ConfigError(f"cannot {f'join Ray at {address}' if address else 'start Ray'}: {_cause(error)}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def listen(host: str, port: int) -> None:
+    """On the head. If Serve is running already, it keeps the address that it has."""
+    try:
+        serve.start("HeadOnly", {"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+    except (RuntimeError, ray.exceptions.RayError):
+        raise ConfigError(f"cannot listen on {host} port {port}; choose another --host or --port") from None
+
+
+@contextmanager
+def running(application: serve.Application) -> Iterator[None]:
+    """The block starts once every replica has loaded."""
+    try:
+        try:
+            serve.run(application, name=_NAME)
+        except RuntimeError as error:
+            raise ConfigError(f"a replica cannot start: {_cause(error)}") from None
+        yield
+    finally:
+        serve.delete(_NAME)
+
+
+def _cause(error: Exception) -> str:
+    """Serve reports a failure as the text of its traceback."""
+    ours = re.findall(r"(?m)^pyllama\.[\w.]+: (.*)", str(error))
+    return str(ours[-1]) if ours else str(error).strip().rpartition("\n")[2]
