@@ -1,30 +1,46 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(wildcard csrc/*.* csrc/*/*.* pyllama/native/*.pyx pyllama/native/*.pxd)
-CPP := $(filter csrc/%,$(NATIVE)) $(wildcard tests/*/*.cpp)
+CPP := $(filter %.h %.cpp,$(NATIVE)) $(wildcard tests/*/*.cpp)
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: build serve test test-numa lint format clean
+.PHONY: build dev serve test test-numa test-sanitized test-wheel lint format clean
 
 build: $(VENV)/.built
+
+dev: $(VENV)/.built $(VENV)/.dev
 
 serve: build
 	$(BIN)/pyllama serve -hf $(MODEL) -ctk q8_0 -ctv q8_0 $(ARGS)
 
-test: build
-	$(BIN)/pytest $(ARGS)
+test: dev
+	$(PYTEST) $(ARGS)
 
-test-numa: build
+test-numa: dev
 	$(BIN)/pytest tests/two_nodes/check.py
 
-lint: build
+test-wheel: dev
+	$(BIN)/pytest tests/wheel/check.py
+
+# The best kernels of this CPU, under AddressSanitizer and UBSan. CPython leaks on purpose, so leaks are not looked for.
+test-sanitized: dev
+	PYLLAMA_SANITIZE=address,undefined \
+	PYLLAMA_KERNELS=$$($(BIN)/python -c 'from pyllama.native.runtime import Isa; print(Isa().name)') \
+	$(BIN)/python setup.py --quiet build --build-base build/sanitized --build-lib build/sanitized/lib
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=build/sanitized/lib \
+	$(PYTEST) -o pythonpath='build/sanitized/lib .' --capture=sys -m 'not heavy' $(or $(ARGS),tests/native tests/engine)
+
+lint: dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
-format: build
+format: dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
@@ -32,11 +48,14 @@ format: build
 clean:
 	rm -rf build dist $(VENV) *.egg-info pyllama/native/*.so
 
-$(VENV)/.installed: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+
+$(VENV)/.built: pyproject.toml setup.py $(NATIVE) | $(BIN)/pip
+	@echo 'Compiling the kernels. The first time takes a few minutes.'
+	$(PIP) --editable .
 	touch $@
 
-$(VENV)/.built: $(VENV)/.installed setup.py $(NATIVE)
-	$(BIN)/python setup.py --quiet build_ext --inplace
+$(VENV)/.dev: requirements-dev.txt | $(VENV)/.built
+	$(PIP) --requirement $<
 	touch $@
