@@ -75,7 +75,7 @@ def main(argv: list[str]) -> int:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # replicas write lines that differ only in their numbers
     if not address:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Ray on loopback
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Ray's core on loopback
     from pyllama.cluster import session
 
     started, options = time.monotonic(), server_options(values)

@@ -16,6 +16,7 @@ _NAME = "pyllama"
 @contextmanager
 def connected(address: str | None) -> Iterator[None]:
     """Without an address, to a Ray of our own that ends with the block."""
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     try:
         if address:
             ray.init(address, logging_level=logging.WARNING)
