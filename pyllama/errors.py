@@ -18,16 +18,18 @@ class RequestError(PyllamaError, ValueError):
 
 
 class ContextOverflowError(RequestError):
-    """The prompt leaves no room for a reply."""
+    """The prompt leaves no room for a reply. One far too long is not counted to its end, and then `exact` is false."""
 
-    def __init__(self, prompt_tokens: int, context: int) -> None:
+    def __init__(self, prompt_tokens: int, context: int, exact: bool = True) -> None:
+        count = prompt_tokens if exact else f"at least {prompt_tokens}"
         # Clients recognise the words "exceeds the available context size" and shorten their history.
         super().__init__(
-            f"the prompt ({prompt_tokens} tokens) exceeds the available context size ({context} tokens); "
+            f"the prompt ({count} tokens) exceeds the available context size ({context} tokens); "
             "shorten it or raise the context size"
         )
         self.prompt_tokens = prompt_tokens
         self.context = context
+        self.exact = exact
 
 
 class BusyError(PyllamaError):

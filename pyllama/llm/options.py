@@ -9,6 +9,7 @@ from pyllama.engine.request import Request
 from pyllama.errors import RequestError
 from pyllama.text import ChatOptions, ChatTurn
 from pyllama.text.grammar import Grammar
+from pyllama.text.portions import prompt_limit
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -93,7 +94,7 @@ def check_names(given: Iterable[str], known: Mapping[str, object]) -> None:
 
 def tokens_of(engine: Engine, prompt: Prompt) -> list[int]:
     if isinstance(prompt, str):
-        return engine.tokenizer.encode(prompt, add_special=True, parse_special=True)
+        return engine.tokenizer.encode(prompt, add_special=True, parse_special=True, limit=prompt_limit(engine.context))
     if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Iterable):
         raise RequestError(f"the prompt must be text or token ids, not {type(prompt).__name__}")
     return list(prompt)
@@ -108,7 +109,9 @@ def text_job(engine: Engine, options: Options, prompt: Prompt) -> Job:
 def chat_job(engine: Engine, options: ChatKeywords, messages: Messages) -> Job:
     given = _given(options, ChatKeywords.__annotations__)
     chat = {name: given.pop(name) for name in list(given) if name not in Options.__annotations__}
-    turn = engine.template.prepare(messages, ChatOptions(grammar=_pop_grammar(given), **chat))
+    turn = engine.template.prepare(
+        messages, ChatOptions(grammar=_pop_grammar(given), **chat), prompt_limit(engine.context)
+    )
     return Job(_request(engine, given, prompt=turn.prompt.tokens, grammar=turn.grammar, thinking=turn.thinking), turn)
 
 

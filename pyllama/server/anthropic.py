@@ -12,6 +12,7 @@ from pyllama.server.choices import Step
 from pyllama.server.exchange import Exchange
 from pyllama.server.service import Call
 from pyllama.server.wire import Json, Response
+from pyllama.text.portions import counting_limit
 
 _STOP_REASONS = {
     "eos": "end_turn",
@@ -36,7 +37,8 @@ def error_body(details: Json) -> Json:
 
 def count_tokens(call: Call) -> Response:
     model = call.model
-    return wire.json_response({"input_tokens": len(read_conversation(call.body).prepare(model).prompt.tokens)})
+    turn = read_conversation(call.body).prepare(model, counting_limit("messages"))
+    return wire.json_response({"input_tokens": len(turn.prompt.tokens)})
 
 
 class Message(Exchange):

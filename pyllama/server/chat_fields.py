@@ -8,6 +8,7 @@ from pyllama.server.choices import Choice
 from pyllama.server.fields import GenerationFields, Length, LogprobCount
 from pyllama.server.service import Model
 from pyllama.text import ChatOptions, ChatTurn
+from pyllama.text.portions import Limit, prompt_limit
 
 _DEFAULT_TOP_LOGPROBS = 20
 
@@ -33,7 +34,7 @@ class ChatFields(GenerationFields, kw_only=True):
             raise RequestError("top_logprobs needs logprobs to be true")
         return super().logprob_count()
 
-    def prepare(self, model: Model) -> ChatTurn:
+    def prepare(self, model: Model, limit: Limit | None = None) -> ChatTurn:
         budgets = (self.reasoning_budget_tokens, self.thinking_budget_tokens, model.reasoning_budget)
         budget = next((budget for budget in budgets if budget is not None), -1)
         options = ChatOptions(
@@ -56,7 +57,7 @@ class ChatFields(GenerationFields, kw_only=True):
             prefill=model.prefill_assistant,
             parse=not model.skip_chat_parsing,
         )
-        return model.engine.template.prepare(self.messages, options)
+        return model.engine.template.prepare(self.messages, options, limit or prompt_limit(model.engine.context))
 
     def choices(self, model: Model, turn: ChatTurn) -> list[Choice]:
         requests = self.requests(model, [turn.prompt.tokens], turn.grammar)

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from pyllama.engine.embedding import MAX_UNPOOLED_VALUES, Pooling, Vectors
-from pyllama.errors import ContextOverflowError, RequestError
+from pyllama.errors import RequestError
 from pyllama.server import wire
 from pyllama.server.body import read_object, validate
 from pyllama.server.prompts import Prompts, tokenize_prompts
@@ -62,9 +62,7 @@ def _read(call: Call) -> tuple[_Body, list[list[int]]]:
         raise RequestError("the request needs the field input or content")
     if body.dimensions not in (None, engine.spec.width):
         raise RequestError(f"dimensions must be {engine.spec.width}, the model's own")
-    prompts = tokenize_prompts(engine.tokenizer, given, field, MAX_INPUTS)
-    if (longest := max(map(len, prompts))) >= engine.context:  # now, and not after computing those before it
-        raise ContextOverflowError(longest, engine.context)
+    prompts = tokenize_prompts(engine, given, field, MAX_INPUTS)
     if _pooling(call) == "none" and sum(map(len, prompts)) > (most := MAX_UNPOOLED_VALUES // engine.spec.width):
         raise RequestError(f"without pooling, {field} may have at most {most} tokens in all")
     return body, prompts

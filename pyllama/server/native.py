@@ -33,7 +33,7 @@ class _CompletionBody(_Body, kw_only=True):
     prompt: Prompts
 
     def prompts(self, model: Model) -> list[list[int]]:
-        return tokenize_prompts(model.engine.tokenizer, self.prompt, "prompt", MAX_CHOICES)
+        return tokenize_prompts(model.engine, self.prompt, "prompt", MAX_CHOICES)
 
 
 class _InfillBody(_Body, kw_only=True):

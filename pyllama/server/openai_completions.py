@@ -26,7 +26,7 @@ class _Body(GenerationFields, kw_only=True):
         if self.echo and self.logprob_count() is not None:  # a caller that scores a text would get wrong scores
             raise RequestError("echo cannot be used with logprobs, since the prompt's log-probs are not computed")
         if not self.suffix:
-            return tokenize_prompts(model.engine.tokenizer, self.prompt, "prompt", MAX_CHOICES)
+            return tokenize_prompts(model.engine, self.prompt, "prompt", MAX_CHOICES)
         if self.echo or not isinstance(self.prompt, str):
             raise RequestError("suffix needs a prompt that is one text, and no echo")
         return [infill_prompt(model, self.prompt, self.suffix, (), self.length(model))]

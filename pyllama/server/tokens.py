@@ -8,6 +8,7 @@ from pyllama.server.body import read_object, validate
 from pyllama.server.chat_fields import ChatFields
 from pyllama.server.service import Call
 from pyllama.server.wire import Response
+from pyllama.text.portions import counting_limit
 
 
 class _TokenizeBody(msgspec.Struct):
@@ -24,7 +25,9 @@ class _DetokenizeBody(msgspec.Struct):
 def tokenize(call: Call) -> Response:
     tokenizer = call.model.engine.tokenizer
     body = validate(read_object(call.body), _TokenizeBody)
-    ids = tokenizer.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
+    ids = tokenizer.encode(
+        body.content, add_special=body.add_special, parse_special=body.parse_special, limit=counting_limit("content")
+    )
     if not body.with_pieces:
         return wire.json_response({"tokens": ids})
     entries = {id: {"id": id, "piece": _text_or_bytes(tokenizer.piece(id, special=True))} for id in set(ids)}
@@ -49,4 +52,5 @@ def detokenize(call: Call) -> Response:
 
 def apply_template(call: Call) -> Response:
     model = call.model
-    return wire.json_response({"prompt": ChatFields.read(call.body).prepare(model).prompt.text})
+    turn = ChatFields.read(call.body).prepare(model, counting_limit("messages"))
+    return wire.json_response({"prompt": turn.prompt.text})

@@ -2,18 +2,21 @@
 
 import os
 import re
+from collections.abc import Iterator
 from reprlib import repr as brief
 from typing import NamedTuple
 
 import tokenizers
 from tokenizers import pre_tokenizers
 
-from pyllama.errors import ModelError, RequestError
+from pyllama.errors import ModelError
+from pyllama.text import portions
 from pyllama.text.vocabulary import TokenType, Vocabulary
 
-# The patterns backtrack once over a run of white space, and the package's regex engine gives up after 10^7 steps.
-MAX_WHITE_SPACE = 1_000_000
-_TOO_MUCH_SPACE = re.compile(rf"(?<!\s)\s{{{MAX_WHITE_SPACE + 1}}}")
+# Where the patterns of every family end a piece, whatever comes before and after.
+_BREAK = re.compile(
+    r"(?<=\S) |(?<=[0-9])[A-Za-z]|(?<=[0-9A-Za-z\u3041-\u3096\u4e00-\u9fa5])[\n!-/:-@\[-`{-~\u3001\u3002\uff0c]"
+)
 
 _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
@@ -79,9 +82,11 @@ class Bpe:
         # Otherwise the package starts a thread for every CPU, to compete with the engine's pinned workers.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+    @staticmethod
+    def split(fragment: str) -> Iterator[str]:
+        return portions.split(fragment, _find_break)
+
     def encode(self, fragments: list[str]) -> list[list[int]]:
-        if any(map(_has_too_much_space, fragments)):
-            raise RequestError(f"the text has more than {MAX_WHITE_SPACE} white-space characters in a row; shorten it")
         encodings = self._encoder.encode_batch_fast(fragments, add_special_tokens=False)  # `encode` keeps the GIL
         return [[token for token in encoding.ids if token < self._size] for encoding in encodings]
 
@@ -90,11 +95,9 @@ class Bpe:
         return b"".join([_BYTES.get(letter) or letter.encode() for letter in spelling])
 
 
-def _has_too_much_space(text: str) -> bool:
-    """The search keeps the GIL for as long as it takes, so it starts only if a whole block of the text is blank."""
-    size = MAX_WHITE_SPACE // 2
-    blocks = (text[start : start + size] for start in range(0, len(text) - size + 1, size))
-    return any(map(str.isspace, blocks)) and _TOO_MUCH_SPACE.search(text) is not None
+def _find_break(text: str, start: int, end: int) -> int | None:
+    found = _BREAK.search(text, start, end)
+    return found.start() if found else None
 
 
 def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:

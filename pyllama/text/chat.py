@@ -10,6 +10,7 @@ from pyllama.text.dialect import Dialect
 from pyllama.text.grammar import Grammar, Thinking
 from pyllama.text.messages import Message, normalize
 from pyllama.text.parser import ReplyRules
+from pyllama.text.portions import Limit
 from pyllama.text.template import ChatPrompt, Template, can_continue
 from pyllama.text.tokenizer import Tokenizer
 from pyllama.text.tools import Tool, choose_tools, read_tools
@@ -37,7 +38,9 @@ class ChatTemplate(Template):
             "supports_object_arguments": True,
         }
 
-    def prepare(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions | None = None) -> ChatTurn:
+    def prepare(
+        self, messages: Sequence[Mapping[str, Any]], options: ChatOptions | None = None, limit: Limit | None = None
+    ) -> ChatTurn:
         options, dialect = options or ChatOptions(), self._dialect
         turns, tools = normalize(messages), read_tools(options.tools)
         callable_tools, forced = choose_tools(tools, options.tool_choice)
@@ -47,7 +50,7 @@ class ChatTemplate(Template):
 
         known_tags = options.reasoning_tags or dialect.tags
         start, end = tags = self._readable(known_tags or _USUAL_TAGS)
-        prompt, opening = self._prompt(turns, tools, options, continued, tags)
+        prompt, opening = self._prompt(turns, tools, options, continued, tags, limit)
         in_begun = begun.lstrip().startswith(start) and end not in begun
         inside = opening is not None or in_begun
         may_think = inside or not (begun or prompt.text.rstrip().endswith(end))
@@ -82,7 +85,13 @@ class ChatTemplate(Template):
         )
 
     def _prompt(
-        self, turns: list[Message], tools: dict[str, Tool], options: ChatOptions, continued: bool, tags: tuple[str, str]
+        self,
+        turns: list[Message],
+        tools: dict[str, Tool],
+        options: ChatOptions,
+        continued: bool,
+        tags: tuple[str, str],
+        limit: Limit | None,
     ) -> tuple[ChatPrompt, str | None]:
         """The prompt and, if it leaves the reasoning open, the tag that did so and the white space after it."""
         dialect, switch = self._dialect, options.enable_thinking
@@ -108,6 +117,7 @@ class ChatTemplate(Template):
             prefill=continued,
             variables={**variables, "enable_thinking": switch is not False},
             ending=ending,
+            limit=limit,
         )
         return prompt, opening
 

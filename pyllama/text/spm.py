@@ -2,7 +2,10 @@
 
 import heapq
 import re
+from collections.abc import Iterator
+from functools import cached_property
 
+from pyllama.text import portions
 from pyllama.text.vocabulary import TokenType, Vocabulary
 
 _SPACE = "▁"
@@ -22,11 +25,13 @@ class Spm:
         # Usually no token reaches from one word into the next. Then each distinct word needs joining only once.
         self._by_word = not any(_SPACE in spelling.lstrip(_SPACE) for spelling in self._ids)
 
+    def split(self, fragment: str) -> Iterator[str]:
+        return portions.split(self._prefix + fragment.replace(" ", _SPACE), self._find_break)
+
     def encode(self, fragments: list[str]) -> list[list[int]]:
         known: dict[str, list[int]] = {}
         encoded = []
-        for fragment in fragments:
-            text = self._prefix + fragment.replace(" ", _SPACE)
+        for text in fragments:
             tokens = []
             for word in _WORD.findall(text) if self._by_word else [text]:
                 if word not in known:
@@ -38,6 +43,14 @@ class Spm:
     @staticmethod
     def piece(spelling: str) -> bytes:
         return spelling.replace(_SPACE, " ").encode()
+
+    @cached_property
+    def _neighbours(self) -> set[str]:
+        """The pairs of characters that occur within a token. Nothing is ever joined across any other pair."""
+        return {spelling[start : start + 2] for spelling in self._ids for start in range(len(spelling) - 1)}
+
+    def _find_break(self, text: str, start: int, end: int) -> int | None:
+        return next((place for place in range(start, end) if text[place - 1 : place + 1] not in self._neighbours), None)
 
     def _join(self, text: str) -> list[str]:
         """Keeps joining the two neighbours that make the token with the highest score, leftmost first."""

@@ -11,6 +11,7 @@ from pyllama.errors import ConfigError, RequestError
 from pyllama.text.jinja import Program, RefusalError
 from pyllama.text.masking import Mask, MaskRules
 from pyllama.text.messages import Message, normalize
+from pyllama.text.portions import Limit
 from pyllama.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class Template:
         prefill: bool = True,
         variables: Mapping[str, Any] | None = None,
         ending: Callable[[str], str] = lambda _: "",
+        limit: Limit | None = None,
     ) -> ChatPrompt:
         """The prompt for OpenAI-shaped messages. Only the template makes turns: a control token in a message is text.
 
@@ -82,6 +84,8 @@ class Template:
         context = {
             "enable_thinking": True,
             "date_string": datetime.now().strftime("%d %b %Y"),  # else Llama 3's templates say that it is July 2024
+            "datetime": datetime.now().strftime("%b %d %Y"),  # FireFunction's template fails without these two
+            "functions": "",
             **mask.hide(variables or {}),
             **({"tools": mask.hide(tools)} if tools else {}),
             "bos_token": self._bos,
@@ -110,7 +114,7 @@ class Template:
         if self._tokenizer.add_eos:
             masked = masked.removesuffix(self._eos)
         text = mask.reveal(masked)
-        return ChatPrompt(text, self._tokenizer.encode_masked(text, masked))
+        return ChatPrompt(text, self._tokenizer.encode_masked(text, masked, limit))
 
 
 def can_continue(turn: Message) -> bool:

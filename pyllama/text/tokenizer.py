@@ -8,6 +8,7 @@ from typing import Any
 
 from pyllama.errors import ModelError, RequestError
 from pyllama.text.bpe import Bpe
+from pyllama.text.portions import PORTION, Limit
 from pyllama.text.spm import Spm
 from pyllama.text.vocabulary import TokenType, Vocabulary
 
@@ -53,13 +54,19 @@ class Tokenizer:
         self._special_head = re.compile("|".join(heads) or "(?!)")
         self._special_lengths = sorted(set(map(len, self._specials)))
 
-    def encode(self, text: str, *, add_special: bool = False, parse_special: bool = True) -> list[int]:
+    def encode(
+        self, text: str, *, add_special: bool = False, parse_special: bool = True, limit: Limit | None = None
+    ) -> list[int]:
         """`add_special` adds BOS and EOS if the model wants them. Without `parse_special`, control tokens are text."""
-        return self._encode(text, add_special, lambda spelling, _: parse_special or spelling in self._user_defined)
+        return self._encode(
+            text, add_special, lambda spelling, _: parse_special or spelling in self._user_defined, limit
+        )
 
-    def encode_masked(self, text: str, masked: str) -> list[int]:
+    def encode_masked(self, text: str, masked: str, limit: Limit | None = None) -> list[int]:
         """Encodes a whole prompt, in which a marker is a token only if `masked` has it in the same place."""
-        return self._encode(text, True, lambda name, start: name not in self.markers or masked.startswith(name, start))
+        return self._encode(
+            text, True, lambda name, start: name not in self.markers or masked.startswith(name, start), limit
+        )
 
     def piece(self, id: int, special: bool = False) -> bytes:
         """A token's bytes, which may end inside a character.
@@ -84,30 +91,39 @@ class Tokenizer:
         """The pieces joined, with U+FFFD for bytes that make no character. SPM's leading space is kept."""
         return b"".join([self.piece(token, special) for token in ids]).decode(errors="replace")
 
-    def _encode(self, text: str, add_special: bool, accept: Callable[[str, int], bool]) -> list[int]:
+    def _encode(
+        self, text: str, add_special: bool, accept: Callable[[str, int], bool], limit: Limit | None
+    ) -> list[int]:
         _check_text(text)
-        parts = list(self._cut(text, accept))
-        fragments = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
         tokens = [self.bos] if add_special and self.add_bos and self.bos is not None else []
-        for part in parts:
-            tokens += next(fragments) if isinstance(part, str) else [part]
+        for index, parts in enumerate(self._batches(text, accept)):
+            if index and limit:
+                limit(len(tokens))
+            fragments = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
+            for part in parts:
+                tokens += next(fragments) if isinstance(part, str) else [part]
         if add_special and self.add_eos and self.eos is not None:
             tokens.append(self.eos)
         return tokens
 
+    def _batches(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[list[str | int]]:
+        """About a portion each, whether the fragments are long or short."""
+        batch: list[str | int] = []
+        size = 0
+        for whole in self._cut(text, accept):
+            for part in self._model.split(whole) if isinstance(whole, str) else [whole]:
+                batch.append(part)
+                size += len(part) if isinstance(part, str) else 1
+                if size >= PORTION:
+                    yield batch
+                    batch, size = [], 0
+        if batch:
+            yield batch
+
     def _cut(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[str | int]:
-        """The special tokens in the text and the fragments between them. Where two overlap, the longer one wins."""
-        found = [(spelling, start) for spelling, start in self._occurrences(text) if accept(spelling, start)]
-        found.sort(key=lambda occurrence: -len(occurrence[0].encode()))
-        taken = bytearray(len(text))
-        cuts = []
-        for spelling, start in found:
-            end = start + len(spelling)
-            if taken.find(1, start, end) < 0:
-                taken[start:end] = b"\1" * len(spelling)
-                cuts.append((start, end))
+        """The special tokens in the text and the fragments between them."""
         done = 0
-        for start, end in sorted(cuts):
+        for start, end in _disjoint(found for found in self._occurrences(text) if accept(*found)):
             if done < start:
                 yield text[done:start]
             yield self._specials[text[start:end]]
@@ -121,6 +137,33 @@ class Tokenizer:
             start = head.start()
             for spelling in self._specials.keys() & {text[start : start + size] for size in self._special_lengths}:
                 yield spelling, start
+
+
+def _disjoint(occurrences: Iterable[tuple[str, int]]) -> Iterator[tuple[int, int]]:
+    """The spans of occurrences that come in order, each as soon as no later one can overlap it."""
+    rivals: list[tuple[str, int]] = []
+    reach = 0
+    for spelling, start in occurrences:
+        if rivals and start >= reach:
+            yield from _winners(rivals, reach)
+            rivals = []
+        rivals.append((spelling, start))
+        reach = max(reach, start + len(spelling))
+    if rivals:
+        yield from _winners(rivals, reach)
+
+
+def _winners(rivals: list[tuple[str, int]], reach: int) -> list[tuple[int, int]]:
+    """Where two overlap, the longer one wins."""
+    first = rivals[0][1]
+    taken = bytearray(reach - first)
+    spans = []
+    for spelling, start in sorted(rivals, key=lambda rival: -len(rival[0].encode())):
+        end = start + len(spelling)
+        if taken.find(1, start - first, end - first) < 0:
+            taken[start - first : end - first] = b"\1" * len(spelling)
+            spans.append((start, end))
+    return sorted(spans)
 
 
 def _check_text(text: str) -> None:

@@ -177,6 +177,7 @@ def test_messages_are_normalized_in_a_copy():
         ("{% for i in [1, 2] %}{% generation %}{{ i }}{% endgeneration %}{% break %}{% endfor %}", "1"),
         ("{{ missing }}{{ tools is defined }} {{ enable_thinking }} {{ eos_token }}", "False False <|im_end|>"),
         ("{{ strftime_now('%Y') | int > 2000 }} {{ messages | length }}", "True 1"),
+        ("{{ (functions + datetime).split() | length }}", "3"),
     ],
 )
 def test_the_dialect(source, expected):

@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from pyllama.errors import ModelError, RequestError
 from pyllama.text import Tokenizer
-from pyllama.text.bpe import FAMILIES, MAX_WHITE_SPACE
+from pyllama.text.bpe import FAMILIES
 from tests.support.vocabularies import BOS, EOS, IM_START, bpe, bpe_keys, keys, pieces, spm_keys
 
 
@@ -62,14 +62,6 @@ def test_any_text_comes_back_unchanged(pre):
     tokenizer = bpe([("t", "h"), ("th", "e"), (" ", " ")], user_defined=["<think>"], pre=pre)
     assert tokenizer.decode(tokenizer.encode(text), special=True) == text
     assert tokenizer.decode(tokenizer.encode(text, parse_special=False)) == text
-
-
-@pytest.mark.parametrize("pre", ["gpt-2", "qwen2", "afmoe"])
-def test_white_space_works_up_to_its_limit(pre):
-    tokenizer = bpe(pre=pre)
-    assert tokenizer.encode(" " * MAX_WHITE_SPACE + "x") == [32] * MAX_WHITE_SPACE + [120]
-    with pytest.raises(RequestError, match="white-space characters in a row"):
-        tokenizer.encode("x\t" + " " * MAX_WHITE_SPACE)
 
 
 def test_the_earliest_merge_wins_and_then_the_leftmost():
