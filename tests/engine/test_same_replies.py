@@ -13,7 +13,10 @@ from tests.support.tiny_models import Q8_0
 PROMPT, LENGTH = random_prompt("prompt", 250), 80  # the reply crosses a page and a chunk of attention
 
 
-@pytest.fixture(scope="module", params=["step35-q8_0", "afmoe-f16", "llama-q8_0"])
+@pytest.fixture(
+    scope="module",
+    params=["step35-q8_0", *(pytest.param(name, marks=pytest.mark.heavy) for name in ("afmoe-f16", "llama-q8_0"))],
+)
 def start(request, tiny_file):
     name, kv = request.param.split("-")
     return functools.partial(open_engine, tiny_file(name, Q8_0), cache_type_k=kv, cache_type_v=kv)

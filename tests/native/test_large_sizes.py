@@ -50,7 +50,7 @@ def padded_with_experts(small, path, count):
     return path
 
 
-@pytest.mark.parametrize(("mapped", "hidden"), [(True, 2112), (False, 1056)])
+@pytest.mark.parametrize(("mapped", "hidden"), [(True, 2112), pytest.param(False, 1056, marks=pytest.mark.heavy)])
 def test_the_last_experts_of_a_huge_tensor(tmp_path, mapped, hidden):
     if not mapped and psutil.virtual_memory().available < 10 << 30:
         pytest.skip("loading a tensor of over 4 GiB needs 10 GiB of free memory")

@@ -21,6 +21,7 @@ def build(tmp_path, *sources):
     return subprocess.run(["setarch", platform.machine(), "-R", program], capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.heavy
 def test_clean_under_thread_sanitizer(tmp_path):
     (tmp_path / "empty.cpp").write_text("int main() {}")
     try:

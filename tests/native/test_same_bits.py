@@ -18,7 +18,9 @@ from tests.support.tiny_models import CASES, VOCABULARY, write_model
 # Past two chunks of keys, so that attention is split and folded.
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 560).tolist()
 MODELS = [("step35", Q.Q4_0, "q8_0"), ("afmoe", Q.Q8_0, "f16"), ("llama", Q.F16, ("q8_0", "f16"))]
-each_model = pytest.mark.parametrize("model", MODELS, ids=lambda model: model[0])
+each_model = pytest.mark.parametrize(
+    "model", [MODELS[0], *(pytest.param(model, marks=pytest.mark.heavy) for model in MODELS[1:])], ids=lambda m: m[0]
+)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +78,7 @@ def test_file_backed_experts(run, isa, name, chunk):
     )
 
 
-@pytest.mark.parametrize("head_size", [16, 80, 256])
+@pytest.mark.parametrize("head_size", [16, *(pytest.param(size, marks=pytest.mark.heavy) for size in (80, 256))])
 @pytest.mark.parametrize(("kv", "tolerance"), [("f16", F16_MEAN), ("q8_0", QUANTIZED_MEAN / 2)])
 def test_long_windows_and_odd_heads_against_numpy(tmp_path, isa, head_size, kv, tolerance):
     keys = {"attention.sliding_window": 300, "attention.key_length": head_size, "attention.value_length": head_size}

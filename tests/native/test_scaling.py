@@ -5,6 +5,7 @@ import pytest
 from tools.scaling import phases
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(("workers", "nodes"), [(96, 1), (96, 2), (128, 2), (256, 2), (256, 8)])
 def test_each_large_phase_of_step35_is_balanced(workers, nodes):
     large = [phase for phase in phases(workers, nodes) if phase.share > 0.04]
