@@ -1,7 +1,9 @@
 """`pyllama serve`: listen, load, and answer until a signal comes."""
 
+import ctypes
 import logging
 import os
+import platform
 import threading
 import time
 from collections.abc import Mapping
@@ -20,9 +22,12 @@ from pyllama.server import Model, Service, listen
 
 logger = logging.getLogger(__name__)
 
+_M_ARENA_MAX = -8
+
 
 def main(argv: list[str]) -> int:
     values = parse_and_log(COMMAND, argv)
+    share_one_heap()
     started = time.monotonic()
     service = Service(server_options(values))
     with listen(service, values["host"], values["port"]) as url:
@@ -34,6 +39,12 @@ def main(argv: list[str]) -> int:
             logger.info("ready after %.1f s: serving %s at %s", time.monotonic() - started, model.name, url)
             wait()
     return 0
+
+
+def share_one_heap() -> None:
+    """glibc would give each request thread a heap, which keeps its peak size. They take turns at the GIL anyway."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def wait() -> None:
