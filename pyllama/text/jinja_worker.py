@@ -71,6 +71,9 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(
 # Jinja's own `safe` would make `+` escape its other operand as HTML.
 _ENVIRONMENT.filters.update(tojson=_tojson, safe=str)
 _ENVIRONMENT.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+# llama.cpp lets {% set message.seen = 1 %} write to a mapping, and MiroThinker's template does. Compiled templates use
+# this name only to check such a target, and each job has its own copy of the messages.
+vars(jinja2.runtime)["Namespace"] = (jinja2.utils.Namespace, dict)
 _compile = lru_cache(maxsize=8)(_ENVIRONMENT.from_string)
 
 

@@ -177,6 +177,7 @@ def test_messages_are_normalized_in_a_copy():
         ("{% for i in [1, 2] %}{% generation %}{{ i }}{% endgeneration %}{% break %}{% endfor %}", "1"),
         ("{{ missing }}{{ tools is defined }} {{ enable_thinking }} {{ eos_token }}", "False False <|im_end|>"),
         ("{{ strftime_now('%Y') | int > 2000 }} {{ messages | length }}", "True 1"),
+        ("{% set n = namespace() %}{% set n.z = 1 %}{% set value.z = n.z + 1 %}{{ value.z }}", "2"),
         ("{{ (functions + datetime).split() | length }}", "3"),
     ],
 )
