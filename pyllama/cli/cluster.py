@@ -12,12 +12,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from pyllama.cli import serve, serve_flags
-from pyllama.cli.engine_flags import engine_config
+from pyllama.cli.engine_flags import engine_config, model_path
 from pyllama.cli.flags import Flag, integer
 from pyllama.cli.http_flags import ROUTES, server_options
 from pyllama.cli.loading import load
 from pyllama.cli.logs import log_to_stderr, parse_and_log
 from pyllama.cli.stopping import until_signalled
+from pyllama.engine.headers import Headers
 from pyllama.errors import ConfigError
 from pyllama.hardware.topology import Topology, read_topology
 from pyllama.server import Model
@@ -75,6 +76,7 @@ def main(argv: list[str]) -> int:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")  # replicas write lines that differ only in their numbers
     if not address:
+        Headers(model_path(values), values["chat_template"])  # a replica's failure comes late, amid Ray's tracebacks
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, this keeps Ray's core on loopback
     from pyllama.cluster import session
 

@@ -1,5 +1,7 @@
 """The Serve application: a gateway on the head, and replicas that fill the machines."""
 
+from typing import Any
+
 import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
@@ -21,8 +23,8 @@ def build(
     options: Options, load: Load, survey: Survey, *, parallel: int, per_machine: int | None, replicas: int | None
 ) -> serve.Application:
     """`survey` and `load` run on the machines. `per_machine` None: one for each NUMA node; `replicas` None: all."""
-    machines = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
-    machines = {machine: cpus for machine, cpus in machines.items() if cpus}
+    nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+    machines = {node["NodeID"]: cpus for node in nodes if (cpus := node["Resources"].get("CPU"))}
     if not machines:
         raise ConfigError("no machine of the Ray cluster offers a CPU; add one with `ray start --address`")
     if per_machine != 1:
@@ -33,13 +35,12 @@ def build(
         for topology in topologies:
             divide(topology, per_machine)  # raises here what every replica would
     cpus = min(machines.values()) / per_machine
+    routing: dict[str, Any] = {"request_router_class": PrefixRouter, "request_router_kwargs": {"parallel": parallel}}
     replica = serve.deployment(Replica).options(
         num_replicas=replicas or len(machines) * per_machine,
         max_replicas_per_node=per_machine,
         ray_actor_options={"num_cpus": int(cpus) or cpus},  # Ray takes a fraction only below 1
-        request_router_config=RequestRouterConfig(
-            request_router_class=PrefixRouter, request_router_kwargs={"parallel": parallel}
-        ),
+        request_router_config=RequestRouterConfig(**routing),
         max_ongoing_requests=_MAX_REQUESTS,
         max_constructor_retry_count=2,
         health_check_period_s=2,

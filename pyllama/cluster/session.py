@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import ray
 from ray import serve
+from ray.exceptions import RayError
 
 from pyllama.errors import ConfigError
 
@@ -34,7 +35,7 @@ def listen(host: str, port: int) -> None:
     """On the head. If Serve is running already, it keeps the address that it has."""
     try:
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config={"log_level": "WARNING"})
-    except (RuntimeError, ray.exceptions.RayError):
+    except (RuntimeError, RayError):
         raise ConfigError(f"cannot listen on {host} port {port}; choose another --host or --port") from None
 
 
@@ -45,13 +46,16 @@ def running(application: serve.Application) -> Iterator[None]:
         try:
             serve.run(application, name=_NAME)
         except RuntimeError as error:
-            raise ConfigError(f"a replica cannot start: {_cause(error)}") from None
+            status = serve.status().applications.get(_NAME)
+            reasons = [part.message for part in status.deployments.values()] if status else []
+            raise ConfigError(f"a replica cannot start: {_cause(error, *reasons)}") from None
         yield
     finally:
         serve.delete(_NAME)
 
 
-def _cause(error: Exception) -> str:
+def _cause(*reports: object) -> str:
     """Serve reports a failure as the text of its traceback."""
-    ours = re.findall(r"(?m)^pyllama\.[\w.]+: (.*)", str(error))
-    return str(ours[-1]) if ours else str(error).strip().rpartition("\n")[2]
+    text = "\n".join(map(str, reports))
+    ours = re.findall(r"(?m)^pyllama\.[\w.]+: (.*)", text)
+    return str(ours[-1]) if ours else text.strip().rpartition("\n")[2]

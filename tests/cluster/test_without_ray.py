@@ -86,6 +86,12 @@ def test_a_bad_start_is_one_sentence(monkeypatch, capsys, flags, words):
     assert words in capsys.readouterr().err
 
 
+def test_a_missing_model_is_reported_before_ray_starts(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "pyllama.cluster.session", None)
+    assert main(["cluster", "-m", "absent.gguf"]) == 1
+    assert "absent.gguf" in capsys.readouterr().err
+
+
 def test_the_commands_do_not_import_ray():
     code = "import sys, pyllama.cli.cluster, pyllama.cli.chat; sys.exit('ray' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
