@@ -84,7 +84,7 @@ def _print_profile(test: str, report: dict[str, Any]) -> None:
     total: dict[str, Any] = {
         key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")
     }
-    outside = {**dict.fromkeys(total, 0), "name": "Python, waking", "ms": max(1e-9, report["ms"] - total["ms"])}
+    outside: Row = {**dict.fromkeys(total, 0), "name": "Python, waking", "ms": max(1e-9, report["ms"] - total["ms"])}
     for phase in (*phases, outside, total | {"name": "all", "ms": report["ms"]}):
         rate, speed = (phase[key] / phase["ms"] * 1e3 for key in ("bytes", "operations"))
         cells = (

@@ -113,14 +113,14 @@ def test_the_reason_for_a_failed_start_is_added_to_the_log_file(tmp_path):
 def test_the_port_is_open_while_loading_and_sigterm_ends_the_load(monkeypatch, caplog, tiny):
     real, replies = loading.Engine, []
 
-    def engine(headers, config, report):
+    def engine(headers, config, report, *rest):
         def on_load(done, total):
             report(done, total)
             if 2 * done > total:
                 replies.append(Client(re.search(r"listening on (\S+)", caplog.text)[1]).get("/health"))
                 os.kill(os.getpid(), signal.SIGTERM)
 
-        return real(headers, config, on_load)
+        return real(headers, config, on_load, *rest)
 
     monkeypatch.setattr(loading, "Engine", engine)
     assert main(["serve", "-m", str(tiny), "--port", "0"]) == 0
