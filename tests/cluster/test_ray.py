@@ -164,9 +164,13 @@ def test_a_killed_replica_fails_its_stream_and_is_replaced(cluster):
             list(doomed)
     assert [chunk.choices[0].finish_reason for chunk in spared if chunk.choices][-1] == "length"
     assert chat("One").usage.completion_tokens == 8
-    assert cluster.replicas(3)[2][1] == cpus
-    with endless("Three"):  # this fills one, so only the other can answer
-        assert chat("Four").usage.completion_tokens == 8
+    successor, its_cpus = cluster.replicas(3)[2]
+    assert its_cpus == cpus
+    for number in range(200):  # the gateway learns of it a little after it has loaded
+        chat(f"Question {number}")
+        if cluster.wait_for(rf"pid={successor}\).* ended by length", 0):
+            return
+    pytest.fail("the new replica was given no request")
 
 
 def test_a_signal_ends_everything(cluster):
