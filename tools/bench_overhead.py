@@ -31,7 +31,7 @@ def write_wide_model(path: Path) -> Path:
     tokens, types = (list(metadata[f"tokenizer.ggml.{key}"]) for key in ("tokens", "token_type"))
     more = [f"word{index}" for index in range(len(tokens), VOCABULARY)]
     vocabulary = {"tokenizer.ggml.tokens": tokens + more, "tokenizer.ggml.token_type": types + [1] * len(more)}
-    table = np.random.default_rng(0).standard_normal((VOCABULARY, WIDTH), np.float32) / 8
+    table = np.random.default_rng(0).normal(0, 1 / 8, (VOCABULARY, WIDTH)).astype(np.float32)
     return write_model(case, path, Q8_0, metadata=vocabulary, tensors={"token_embd.weight": table})
 
 

@@ -79,7 +79,7 @@ def one_step(only: Layer, workers: int, nodes: int, depth: int) -> dict[str, dic
 def phases(workers: int, nodes: int = 2, depth: int = DEPTH) -> list[Phase]:
     full = one_step(layer(64, 0), workers, nodes, depth)
     window = one_step(layer(96, 512), workers, nodes, depth)
-    occurrences = {}
+    occurrences: dict[str, list[tuple[int, dict[str, NDArray[np.int64]]]]] = {}
     for name in PHASES:
         both = [(FULL_LAYERS, full[name]), (WINDOW_LAYERS, window[name])]
         if name == "attention":

@@ -85,7 +85,8 @@ def _print_profile(test: str, report: dict[str, Any]) -> None:
         key: sum(phase[key] for phase in phases) for key in ("ms", "wait_ms", "bytes", "operations")
     }
     outside: Row = {**dict.fromkeys(total, 0), "name": "Python, waking", "ms": max(1e-9, report["ms"] - total["ms"])}
-    for phase in (*phases, outside, total | {"name": "all", "ms": report["ms"]}):
+    lines: list[Row] = [*phases, outside, total | {"name": "all", "ms": report["ms"]}]
+    for phase in lines:
         rate, speed = (phase[key] / phase["ms"] * 1e3 for key in ("bytes", "operations"))
         cells = (
             phase["name"], f"{phase['ms']:.2f}", f"{phase['ms'] / report['ms']:.1%}", f"{phase['wait_ms']:.2f}",

@@ -27,7 +27,7 @@ class Decoder:
     ) -> NDArray[np.float32] | None:
         """Compute (tokens, first position, how many of the last get logits, page table of each pool) of each sequence.
 
-        Returns the logits (with `hidden`, the final norm's rows in their place), or None if `cancel` cut the step short.
+        Returns the logits (with `hidden`, the final norm's rows), or None if `cancel` cut the step short.
         """
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
     def discard_page(self, pool: int, page: int) -> None: ...
