@@ -65,7 +65,8 @@ def test_while_downloading(tmp_path, monkeypatch):
             self.end_headers()
 
         def do_GET(self):
-            tokens.append(self.headers["Authorization"])
+            if "a/b" in self.path:  # the hub's library also asks things of its own
+                tokens.append(self.headers["Authorization"])
             if self.path.startswith("/api/"):
                 body = json.dumps({"id": "a/b", "sha": "0" * 40, "siblings": [{"rfilename": "m.gguf"}]}).encode()
                 self.do_HEAD(len(body))
