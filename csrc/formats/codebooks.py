@@ -7,18 +7,19 @@ from gguf import quants
 
 
 def _array(kind: str, name: str, values: Iterable[int]) -> str:
-    return f"inline constexpr {kind} {name}[] = {{{', '.join(str(int(value)) for value in values)}}};\n"
+    return f"alignas(64) inline constexpr {kind} {name}[] = {{{', '.join(str(int(value)) for value in values)}}};\n"
 
 
 def header() -> str:
-    """A grid entry is one word. Byte i holds the level number of weight i, and above it that of weight 4 + i."""
+    """A grid entry is 16 bits. Its low byte has the level numbers of the even weights, its high byte the odd ones'."""
     text = "#pragma once\n#include <cstdint>\nnamespace pl::codebooks {\n"
     for table in (quants.IQ4_NL, quants.MXFP4):
         text += _array("int", f"k{table.__name__}_Values", table.kvalues)
     for kind in (quants.IQ3_S, quants.IQ3_XXS, quants.IQ2_S, quants.IQ2_XS, quants.IQ2_XXS, quants.IQ1_S):
         kind.init_grid()  # type: ignore[no-untyped-call]
         levels = np.searchsorted(kind.grid_map, np.reshape(np.asarray(kind.grid), kind.grid_shape))
-        shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28])[: levels.shape[1]]
-        text += _array("uint32_t", f"k{kind.__name__}_Grid", (levels << shifts).sum(axis=1))
-        text += f"inline constexpr int k{kind.__name__}_Levels[8] = {{{', '.join(map(str, kind.grid_map))}}};\n"
+        weight, bits = np.arange(levels.shape[1]), 16 // levels.shape[1]
+        shifts = weight % 2 * 8 + weight // 2 * bits
+        text += _array("uint16_t", f"k{kind.__name__}_Grid", (levels << shifts).sum(axis=1))
+        text += _array("int", f"k{kind.__name__}_Levels", np.resize(kind.grid_map, 4 if bits == 2 else 8))
     return text + "}\n"

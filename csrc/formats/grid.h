@@ -7,39 +7,44 @@
 
 #include "codebooks.h"
 #include "formats/define.h"
+#include "simd/short_table.h"
 
 namespace pl::PL_ISA {
 
-// Besides scales(chunk), F provides kGrid, kValues, index(chunk, sub, entry), and flags(chunk, sub): a word in which
-// bit g of each nibble is for the g-th eight weights.
+PL_INLINE VU choose_bits(uint32_t mask, VU set, VU clear) { return (set & mask) | (clear & ~mask); }
+
+// Besides scales(chunk), F provides kGrid and kValues, and
+// - indices(chunk, sub, pair): two 16-bit indices a lane, of the sub-block's entries 0 and 2, 1 and 3, 4 and 6, 5 and
+// 7;
+// - flags(chunk, sub): a word in which bit g of each nibble is for the g-th eight weights.
 template <int Group, int Max, int EntryWeights>
 struct GridShape : WideShape<Group, Max> {
-  static constexpr int kEntries = kSub / EntryWeights;  // in a sub-block
+  static constexpr int kPairs = kSub / EntryWeights / 2;  // in a sub-block
 
   template <class F>
   static PL_INLINE void unpack(const uint8_t* chunk, int, typename WideShape<Group, Max>::Unpacked& out) {
-    // In separate passes, since a vector cannot be read back quickly just after its lanes were written one by one.
-    VU entries[8][kEntries];
-    PL_EACH(sub, 8) PL_EACH(entry, kEntries) entries[sub][entry] = F::index(chunk, sub, entry);
+    VU entries[8 * kPairs];
+    PL_EACH(sub, 8) PL_EACH(pair, kPairs) entries[sub * kPairs + pair] = F::indices(chunk, sub, pair);
     out.all = F::scales(chunk);
-    look_up_grid(F::kGrid, reinterpret_cast<uint32_t*>(entries));
+    look_up_shorts(F::kGrid, entries);
     PL_EACH(sub, 8) {
-      const VU flags = F::flags(chunk, sub), *found = entries[sub];
-      PL_EACH(g, 4) {
-        const VU levels = EntryWeights == 8 ? found[g] : found[2 * g] | found[2 * g + 1] << 4;
-        const VU codes = levels | (flags << (3 - g) & 0x88888888);
+      const VU flags = F::flags(chunk, sub), *found = entries + sub * kPairs;
+      const auto finish = [&](int g, VU levels) __attribute__((always_inline)) {
+        const VU codes = choose_bits(0x88888888, flags << (3 - g), levels);
         PL_EACH(half, 2) out.q[sub][2 * g + half] = look_up(F::kValues.bytes, nibbles(codes, half));
+      };
+      // codebooks.py tells where an entry has each level.
+      PL_EACH(i, 2) {
+        if constexpr (EntryWeights == 8) {
+          finish(i, choose_bits(0xffff, found[i], found[i] << 14));
+          finish(i + 2, choose_bits(0xffff, found[i] >> 16, found[i] >> 2));
+        } else {
+          const VU even = found[2 * i], odd = found[2 * i + 1];
+          const VU front = choose_bits(0x0f0f0f0f, even, odd << 4), back = choose_bits(0x0f0f0f0f, even >> 4, odd);
+          finish(2 * i, choose_bits(0xffff, front, back << 16));
+          finish(2 * i + 1, choose_bits(0xffff, front >> 16, back));
+        }
       }
-    }
-  }
-
-  // Plain loads beat the gather instructions on every CPU whose microcode guards against Downfall.
-  static PL_INLINE void look_up_grid(const uint32_t* grid, uint32_t* entries) {
-    PL_UNROLL
-    for (int i = 0; i < 8 * kEntries * kLanes; i++) {
-      uint32_t entry = grid[entries[i]];
-      asm("" : "+r"(entry));
-      entries[i] = entry;
     }
   }
 };
@@ -56,15 +61,29 @@ struct GridLayout : Layout<256, Bytes> {
     return VU(bits(Base::word(chunk, first + index * width / 32), index * width % 32, width));
   }
 
+  // The low bytes of a pair of indices, where each word from `first` on has four.
+  static PL_INLINE VU low_bytes(const uint8_t* chunk, int first, int pair) {
+    return Base::word(chunk, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff;
+  }
+
+  // Their further `width` bits, where word `index` has those of entry e at bit first + e * stride.
+  static PL_INLINE VU high_bits(const uint8_t* chunk, int index, int first, int stride, int width, int pair) {
+    const int at = first + (pair / 2 * 4 + pair % 2) * stride;
+    const uint32_t mask = ((1 << width) - 1) << 8;
+    const VU word = Base::word(chunk, index);
+    return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
+  }
+
   template <class Change>
   static PL_INLINE void rewrite(uint8_t* block, int index, Change change) {
     store(block + index * kVectorBytes, change(Base::word(block, index)));
   }
 };
 
-// The values of a grid with signs, in steps of `unit` and from -offset up.
-constexpr ValueTable signed_levels(const int (&levels)[8], int offset, int unit) {
-  return ValueTable([&](int i) { return (offset + (i < 8 ? levels[i] : -levels[i - 8])) / unit; });
+// The values of a grid with signs, in steps of `unit` and from -offset up. Four levels ignore a nibble's third bit.
+template <int Levels>
+constexpr ValueTable signed_levels(const int (&levels)[Levels], int offset, int unit) {
+  return ValueTable([&](int i) { return (offset + (i < 8 ? 1 : -1) * levels[i % Levels]) / unit; });
 }
 
 PL_INLINE VI odd_number(VU scale) { return VI(2 * scale + 1); }

@@ -8,9 +8,9 @@ namespace {
 template <int Bytes, int Group>
 struct Iq1 : GridLayout<Bytes> {
   using Shape = GridShape<Group, 15, 8>;
-  static constexpr auto kGrid = codebooks::kIQ1_S_Grid;
+  static constexpr auto& kGrid = codebooks::kIQ1_S_Grid;
   // In quarters, from -9/8 up.
-  static constexpr ValueTable kValues{[](int i) { return 4 * (codebooks::kIQ1_S_Levels[i % 8] + 1) + (i < 8); }};
+  static constexpr ValueTable kValues{[](int i) { return 4 * (codebooks::kIQ1_S_Levels[i % 4] + 1) + (i < 8); }};
 
   template <class ScaleOf>
   static PL_INLINE typename Shape::Scales quarters(VF d, ScaleOf scale_of) {
@@ -23,8 +23,8 @@ struct IQ1_S : Iq1<50, 32> {
   static PL_INLINE Shape::Scales scales(const uint8_t* chunk) {
     return quarters(d(chunk), [&](int group) { return field(chunk, 8, 4 * group + 3, 4); });
   }
-  static PL_INLINE VU index(const uint8_t* chunk, int sub, int entry) {
-    return field(chunk, sub, entry, 8) | (move_bit(word(chunk, 8 + sub / 2), sub % 2 * 16 + 3 * entry, 8) & 0x700);
+  static PL_INLINE VU indices(const uint8_t* chunk, int sub, int pair) {
+    return low_bytes(chunk, sub, pair) | high_bits(chunk, 8 + sub / 2, sub % 2 * 16, 3, 3, pair);
   }
   static PL_INLINE VU flags(const uint8_t* chunk, int sub) {
     return VU(VI(word(chunk, 8 + sub / 2) << (sub % 2 ? 0 : 16)) >> 31);
@@ -39,8 +39,8 @@ struct IQ1_M : Iq1<56, 16> {
     PL_EACH(i, 4) d |= field(chunk, 12, 4 * i + 3, 4) << 4 * i;
     return quarters(low_halves(d), [&](int group) { return field(chunk, 12, group / 4, 16) >> group % 4 * 3; });
   }
-  static PL_INLINE VU index(const uint8_t* chunk, int sub, int entry) {
-    return field(chunk, sub, entry, 8) | (move_bit(word(chunk, 8 + sub / 2), sub % 2 * 16 + 4 * entry, 8) & 0x700);
+  static PL_INLINE VU indices(const uint8_t* chunk, int sub, int pair) {
+    return low_bytes(chunk, sub, pair) | high_bits(chunk, 8 + sub / 2, sub % 2 * 16, 4, 3, pair);
   }
   static PL_INLINE VU flags(const uint8_t* chunk, int sub) {
     // The product brings bits 3, 7, 11 and 15 together at bits 12 to 15.

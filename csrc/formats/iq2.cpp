@@ -20,10 +20,10 @@ struct Iq2 : GridLayout<Bytes> {
 
 // Two words a sub-block: four indices; then 28 signs and the scale.
 struct IQ2_XXS : Iq2<66, 32> {
-  static constexpr auto kGrid = codebooks::kIQ2_XXS_Grid;
+  static constexpr auto& kGrid = codebooks::kIQ2_XXS_Grid;
 
   static PL_INLINE Shape::Scales scales(const uint8_t* chunk) { return scales_at(chunk, 15, 16); }
-  static PL_INLINE VU index(const uint8_t* chunk, int sub, int entry) { return field(chunk, 2 * sub, entry, 8); }
+  static PL_INLINE VU indices(const uint8_t* chunk, int sub, int pair) { return low_bytes(chunk, 2 * sub, pair); }
   static PL_INLINE VU flags(const uint8_t* chunk, int sub) { return from_parities(word(chunk, 2 * sub + 1)); }
   static void rearrange(uint8_t* block) { PL_EACH(sub, 8) rewrite(block, 2 * sub + 1, to_parities); }
 };
@@ -31,11 +31,11 @@ struct IQ2_XXS : Iq2<66, 32> {
 // In the file, 16 bits for each eight weights: a 9-bit index and 7 signs. Words 16 and 17 are the scales.
 // In a panel, a sub-block is laid out as in IQ2_XXS, with the ninth bits where that has its scale.
 struct IQ2_XS : Iq2<74, 16> {
-  static constexpr auto kGrid = codebooks::kIQ2_XS_Grid;
+  static constexpr auto& kGrid = codebooks::kIQ2_XS_Grid;
 
   static PL_INLINE Shape::Scales scales(const uint8_t* chunk) { return scales_at(chunk, 16 * 8, 1); }
-  static PL_INLINE VU index(const uint8_t* chunk, int sub, int entry) {
-    return field(chunk, 2 * sub, entry, 8) | (move_bit(word(chunk, 2 * sub + 1), 28 + entry, 8) & 0x100);
+  static PL_INLINE VU indices(const uint8_t* chunk, int sub, int pair) {
+    return low_bytes(chunk, 2 * sub, pair) | high_bits(chunk, 2 * sub + 1, 28, 1, 1, pair);
   }
   static PL_INLINE VU flags(const uint8_t* chunk, int sub) { return from_parities(word(chunk, 2 * sub + 1)); }
 
@@ -55,11 +55,11 @@ struct IQ2_XS : Iq2<74, 16> {
 
 // Words 0-7 are the low bytes of 10-bit indices, 8-15 the signs, 16-17 the indices' high bits, 18-19 the scales.
 struct IQ2_S : Iq2<82, 16> {
-  static constexpr auto kGrid = codebooks::kIQ2_S_Grid;
+  static constexpr auto& kGrid = codebooks::kIQ2_S_Grid;
 
   static PL_INLINE Shape::Scales scales(const uint8_t* chunk) { return scales_at(chunk, 18 * 8, 1); }
-  static PL_INLINE VU index(const uint8_t* chunk, int sub, int entry) {
-    return field(chunk, sub, entry, 8) | (move_bit(word(chunk, 16 + sub / 4), sub % 4 * 8 + 2 * entry, 8) & 0x300);
+  static PL_INLINE VU indices(const uint8_t* chunk, int sub, int pair) {
+    return low_bytes(chunk, sub, pair) | high_bits(chunk, 16 + sub / 4, sub % 4 * 8, 2, 2, pair);
   }
   static PL_INLINE VU flags(const uint8_t* chunk, int sub) { return word(chunk, 8 + sub); }
   static void rearrange(uint8_t* block) { PL_EACH(sub, 8) rewrite(block, 8 + sub, spread_signs); }
