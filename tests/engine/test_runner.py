@@ -117,6 +117,10 @@ def test_a_model_that_is_large_beside_memory_leaves_the_page_cache(monkeypatch, 
     assert round(share, 1) == dropped
 
 
+real_mlock = pytest.mark.skipif("libasan" in os.getenv("LD_PRELOAD", ""), reason="AddressSanitizer ignores mlock")
+
+
+@real_mlock
 def test_mlock_locks_the_weights_or_says_why_not(caplog, path):
     before = sizes(Path("/proc/self/status")).get("VmLck", 0)
     runner = load(path, mlock=True, mmap=True)
@@ -127,6 +131,7 @@ def test_mlock_locks_the_weights_or_says_why_not(caplog, path):
         assert sizes(Path("/proc/self/status"))["VmLck"] - before >= weights
 
 
+@real_mlock
 def test_a_failed_lock_names_the_limit(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 << 20, 8 << 20))
     assert re.search(r"lock 1.0 MiB \(.+\): the limit is 8.0 MiB; .*ulimit -l", lock([(0, 1 << 20)]))
