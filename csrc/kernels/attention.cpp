@@ -60,16 +60,16 @@ void score(const KvLayout& layout, const KvChunk& chunk, Activations queries, Ti
   const int parts = ceil_div(tile.rows, kTile);
   StepArguments a;
   a.totals_stride = kKeys, a.subs = layout.blocks, a.first = true;
-  a.ahead_step = tile.fetch ? ceil_div(int(value_row) * kLanes, parts * layout.blocks) : 0;
+  a.ahead_step = tile.fetch ? ceil_div(int(value_row) * kPair, parts * layout.blocks) : 0;
   for (int at = tile.padded.begin; at < tile.padded.end; at += kPair) {
     const uint8_t* page = chunk.pages[at / kPage];
     a.weights[0] = page + at % kPage * key_row, a.weights[1] = a.weights[0] + kLanes * key_row;
-    a.ahead[0] = page + kPage * key_row + at % kPage * value_row, a.ahead[1] = a.ahead[0] + kLanes * value_row;
+    a.ahead = page + kPage * key_row + at % kPage * value_row;
     for (int part = 0, row = 0; part < parts; part++) {
       const int count = (tile.rows + part) / parts;
       a.inputs = queries.at(0, row), a.totals = tile.weights[row] + at;
       layout.keys->direct[count - 1](a);
-      a.ahead[0] += a.subs * a.ahead_step, a.ahead[1] += a.subs * a.ahead_step;
+      a.ahead += a.subs * a.ahead_step;
       row += count;
     }
   }

@@ -23,12 +23,11 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
   const bool direct = tokens <= format.direct_tokens || !format.unpack;
   const StepFunction* steps = direct ? format.direct : format.unpacked[panels.count - 1];
   const size_t chunk_bytes = format.panel_bytes(kChunk), second = (panels.count - 1) * panels.stride;
-  const size_t next_half = next.bytes * next.count / 2;
 
   StepArguments a;
   a.totals_stride = kPair;
-  a.ahead[0] = next.data, a.ahead[1] = next.data + (next.count == 2 ? next.stride : next_half);
-  a.ahead_step = ceil_div(int(next_half), subs * tiles);
+  a.ahead_step = ceil_div(int(next.bytes * next.count), subs * tiles);
+  size_t fetched = 0;  // one panel after the other: memory serves one stream faster than two
   for (int chunk = 0; chunk * 8 < subs; chunk++) {
     a.subs = min(8, subs - chunk * 8);
     a.first = chunk == 0;
@@ -41,8 +40,9 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
       const int count = small_tile + (tile < large_tiles);
       a.inputs = inputs.at(chunk, token);
       a.totals = totals + token * kPair;
+      a.ahead = next.data + (fetched < next.bytes ? fetched : next.stride + (fetched - next.bytes));
       steps[count - 1](a);
-      a.ahead[0] += a.subs * a.ahead_step, a.ahead[1] += a.subs * a.ahead_step;
+      fetched += a.subs * a.ahead_step;
       token += count;
     }
   }

@@ -16,15 +16,15 @@ struct StepArguments {
   int totals_stride;
   int subs;    // sub-blocks in this chunk; under 8 only at the end of a row
   bool first;  // the totals start from zero
-  // Memory that is needed next. Each sub-block fetches `ahead_step` more bytes from both addresses.
-  const uint8_t* ahead[2];
+  // Memory that is needed next. Each sub-block fetches `ahead_step` more bytes of it.
+  const uint8_t* ahead;
   int ahead_step;
 };
 
 PL_INLINE void fetch_ahead(const StepArguments& a, int sub) {
-  for (int at = sub * a.ahead_step, end = at + a.ahead_step; at < end; at += 64) {
-    __builtin_prefetch(a.ahead[0] + at, 0, 2);
-    __builtin_prefetch(a.ahead[1] + at, 0, 2);
+  for (int at = sub * a.ahead_step, end = at + a.ahead_step; at < end; at += 128) {
+    __builtin_prefetch(a.ahead + at, 0, 2);
+    __builtin_prefetch(a.ahead + at + 64, 0, 2);
   }
 }
 
