@@ -60,6 +60,29 @@ void rank(const T* values, int64_t size, int64_t* best, int64_t count) {
   std::sort_heap(best, end, better);
 }
 
+// top-k, top-p and min-p in turn. Leaves the survivors' indices in `best`, ascending, and returns their number.
+inline int64_t cut(const float* logits, int64_t size, int64_t* best, int64_t top_k, double top_p, double min_p) {
+  rank(logits, size, best, top_k);
+  const auto weight = [&](int64_t place) { return std::exp(logits[best[place]] - logits[*best]); };
+  double total = 0, reached = 1;
+  for (int64_t place = 0; place < top_k; place++) total += weight(place);
+  int64_t count = 1;
+  while (count < top_k && (top_p >= 1 || reached < top_p * total) && weight(count) >= min_p) reached += weight(count++);
+  std::sort(best, best + count);
+  return count;
+}
+
+// The index on which a number in [0, 1) falls, along the running sum of the probabilities; -1 if all are banned.
+inline int64_t draw(const float* logits, int64_t size, double uniform) {
+  const float peak = *std::max_element(logits, logits + size);
+  double total = 0, reached = 0;
+  for (int64_t i = 0; i < size; i++) total += std::exp(logits[i] - peak);
+  for (int64_t i = 0; i < size; i++) {
+    if ((reached += std::exp(logits[i] - peak)) > uniform * total) return i;
+  }
+  return -1;
+}
+
 struct Recurrence {
   int64_t end, length;
 };

@@ -23,6 +23,7 @@ from pyllama.text import Tokenizer
 _RANDOM_SEEDS = (None, -1, 2**32 - 1)  # llama-server's clients ask for a random seed with the last two
 _CHOICE_STRIDE = 0x9E3779B97F4A7C15  # so that the choices of seed 1 are not those of seed 2, shifted by one
 _KEEP_THE_BEST = ("top_n_sigma", "top_k", "top_p", "min_p")
+_USUAL = ("top_k", "top_p", "min_p", "temperature")
 _XTC = -1  # the key of its random numbers; attempts count from 0
 
 
@@ -101,7 +102,22 @@ def _chain(settings: Sampling, tokenizer: Tokenizer, prompt: Sequence[int], seed
                 chain.pop()
         if stage := _stage(place, settings, tokenizer, prompt, seed):
             chain.append((name, stage))
+    names = [name for name, _ in chain]
+    if "top_k" in names and (usual := _usual(names[(first := names.index("top_k")) :], settings)):
+        chain[first:] = [("usual", usual)]
     return [stage for _, stage in chain]
+
+
+def _usual(names: list[str], settings: Sampling) -> Stage | None:
+    """One stage in place of these, if their order and their settings are ordinary."""
+    top_p = float(settings.top_p) if "top_p" in names else 1
+    min_p = float(settings.min_p) if "min_p" in names else 0
+    temperature = settings.temperature if "temperature" in names else 1
+    in_order = names == [name for name in _USUAL if name in names]
+    plain = settings.min_keep <= 1 and settings.dynatemp_range <= 0 and 1e-3 <= temperature <= 1e3
+    if in_order and plain and settings.top_k <= stages.MOST_RANKED:
+        return stages.usual(int(settings.top_k), top_p, min_p, float(temperature))
+    return None
 
 
 def _stage(place: int, settings: Sampling, tokenizer: Tokenizer, prompt: Sequence[int], seed: int) -> Stage | None:

@@ -11,13 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyllama.errors import RequestError
-from pyllama.native.scans import ranked
+from pyllama.native.scans import draw, ranked, usual_chain
 
 Logits = NDArray[np.floating[Any]]
 Indices = NDArray[np.intp]
 
 HUGE = 1e30  # beyond any logit, yet sums of a few stay finite in float32
 
+MOST_RANKED = 512  # beyond this, a partition is quicker than a heap
+
+_ALL_BANNED = "logit_bias or ignore_eos has banned every token that could come next"
 _BLOCK = 1024
 _FEW = 2048  # candidates: up to here the number of NumPy calls counts, and beyond it the passes over memory
 
@@ -33,7 +36,7 @@ class Candidates(NamedTuple):
     def best(self, count: int) -> "Candidates":
         if count >= len(self.ids):
             return self
-        if count <= _BLOCK // 2:
+        if count <= MOST_RANKED:
             indices = ranked(self.logits, count)
             indices.sort()
             return self.keep(indices)
@@ -52,7 +55,7 @@ class Candidates(NamedTuple):
     def peak(self) -> float:
         peak: float = self.logits.item(self.logits.argmax())  # on a few dozen values, quicker than max()
         if peak == -math.inf:
-            raise RequestError("logit_bias or ignore_eos has banned every token that could come next")
+            raise RequestError(_ALL_BANNED)
         return peak
 
     def weights(self) -> Logits:
@@ -66,12 +69,14 @@ class Candidates(NamedTuple):
 
     def draw(self, uniform: float) -> int:
         """The index on which a number in [0, 1) falls, along the running sum of the probabilities."""
-        weights, first = self.weights(), 0
-        if len(weights) > _FEW:  # a running sum cannot be vectorized, so find the block first
-            block, uniform = _fall(np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)), uniform)
+        first, logits = 0, self.logits
+        if len(logits) > _FEW:  # a running sum cannot be vectorized, so find the block first
+            block, uniform = _fall(np.add.reduceat(self.weights(), np.arange(0, len(logits), _BLOCK)), uniform)
             first = block * _BLOCK
-            weights = weights[first : first + _BLOCK]
-        return first + _fall(weights, uniform)[0]
+            logits = logits[first : first + _BLOCK]
+        if (index := draw(logits, uniform)) < 0:
+            raise RequestError(_ALL_BANNED)
+        return first + index
 
 
 class Step(NamedTuple):
@@ -80,6 +85,16 @@ class Step(NamedTuple):
 
 
 Stage = Callable[[Candidates, Step], Candidates]
+
+
+def usual(top_k: int, top_p: float, min_p: float, temperature: float) -> Stage:
+    """Those four stages in one native call, which saves a tenth of a millisecond a token."""
+
+    def stage(candidates: Candidates, _: Step) -> Candidates:
+        indices, logits = usual_chain(candidates.logits, top_k, top_p, min_p, temperature)
+        return Candidates(candidates.ids[indices], logits)
+
+    return stage
 
 
 def top_n_sigma(count: float) -> Stage:

@@ -1,6 +1,8 @@
 """Passes over logits and tokens. After a step has emptied the caches, each NumPy call costs tens of microseconds."""
 
+from libc.math cimport INFINITY
 from libc.stdint cimport int32_t, int64_t
+from libcpp.vector cimport vector
 
 import numpy as np
 
@@ -9,6 +11,8 @@ cdef extern from "scans.h" namespace "pl::scans":
         int64_t end, length
     bint c_all_finite "pl::scans::all_finite"[T](const T* values, int64_t size)
     void rank[T](const T* values, int64_t size, int64_t* best, int64_t count)
+    int64_t cut(const float* logits, int64_t size, int64_t* best, int64_t top_k, double top_p, double min_p)
+    int64_t c_draw "pl::scans::draw"(const float* logits, int64_t size, double uniform)
     Recurrence c_find_ending "pl::scans::find_ending"(const int32_t* text, int64_t size, int64_t longest)
 
 
@@ -29,6 +33,24 @@ def ranked(values, int64_t count):
         doubles = values
         rank[double](&doubles[0], doubles.shape[0], &best[0], count)
     return indices
+
+
+def usual_chain(const float[::1] logits, int64_t top_k, double top_p, double min_p, float temperature):
+    cdef vector[int64_t] best = vector[int64_t](max(1, min(top_k, logits.shape[0])))
+    cdef int64_t place, count = cut(&logits[0], logits.shape[0], best.data(), best.size(), top_p, min_p)
+    indices, heated = np.empty(count, np.int64), np.empty(count, np.float32)
+    cdef int64_t[::1] kept = indices
+    cdef float[::1] values = heated
+    cdef float peak = -INFINITY
+    for place in range(count):
+        kept[place], peak = best[place], max(peak, logits[best[place]])
+    for place in range(count):
+        values[place] = (logits[best[place]] - peak) / temperature
+    return indices, heated
+
+
+def draw(const float[::1] logits, double uniform):
+    return c_draw(&logits[0], logits.shape[0], uniform)
 
 
 def find_ending(const int32_t[::1] text, int64_t longest):

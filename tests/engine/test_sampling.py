@@ -108,6 +108,20 @@ def test_ranking_equals_a_full_sort(size, count):
         assert stages.ranked(logits, count).tolist() == np.argsort(-logits, kind="stable")[:count].tolist()
 
 
+def test_the_usual_chain_equals_its_stages():
+    rng = np.random.default_rng(0)
+    for _ in range(500):
+        logits = rng.normal(0, rng.choice([0.1, 3, 50]), rng.integers(2, 200)).astype(np.float32)
+        logits[1:][rng.random(len(logits) - 1) < rng.choice([0, 0.9])] = -math.inf
+        top_k, top_p, min_p = int(rng.integers(1, 60)), rng.choice([0, 0.5, 0.95]), rng.choice([0.001, 0.05, 1])
+        expected = offered = stages.Candidates(3 * np.arange(len(logits)), logits)
+        for stage in (stages.top_k(top_k), stages.top_p(top_p, 0, 0), stages.min_p(min_p, 0), stages.temperature(0.8)):
+            expected = stage(expected, None)
+        found = stages.usual(top_k, top_p, min_p, 0.8)(offered, None)
+        np.testing.assert_array_equal(found.ids, expected.ids)
+        np.testing.assert_allclose(found.logprobs(), expected.logprobs(), atol=1e-4)
+
+
 def test_a_draw_among_many_falls_where_the_running_sum_says():
     for logits in shapes(5000):
         running = np.exp(logits.astype(np.float64) - logits.max()).cumsum()
