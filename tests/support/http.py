@@ -82,9 +82,9 @@ def finish(connection):
 
 
 @contextmanager
-def server_process(*flags, until="ready"):
+def server_process(*flags, until="ready", command=(SCRIPTS / "pyllama-server",)):
     """The installed command on a free port, once its log has said `until`. Gives the process and a client."""
-    command = [SCRIPTS / "pyllama-server", "--port", "0", *map(str, flags)]
+    command = [*command, "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             log = ""
