@@ -26,7 +26,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from tools.compare import output_of
+from pyllama.cli import bench
+from pyllama.engine.config import EngineConfig
+from pyllama.modelfile import open_model
 from tools.server_client import Server, serve
 
 Row = tuple[str, str, Sequence[float]]  # what was measured, its unit, and the samples
@@ -50,10 +52,12 @@ def random_prompt(seed: int, length: int) -> list[int]:
 
 
 def reply(args: argparse.Namespace, server: Server) -> Iterator[Row]:
-    bench = ["-m", "pyllama", "bench", *engine_flags(args), "-p", 0, "-n", args.n, "-r", 1, "-o", "json"]
+    """Both copies stay loaded: a virtual machine runs slowly for seconds after gigabytes were freed."""
+    config = EngineConfig(parallel=1, threads=args.t, cache_type_k=args.kv, cache_type_v=args.kv)
+    tests, settings = [bench.Test(0, args.n, 0)] * args.rounds, {"profile": False, "sweep": False, "repetitions": 1}
     served, bare = [], []
-    for seed in range(args.rounds):
-        bare.append(json.loads(output_of(sys.executable, *bench))[0]["avg_ts"])
+    for seed, row in enumerate(bench.measure(open_model(args.model), config, tests, settings)):
+        bare.append(row["avg_ts"])
         served.append(server.complete(random_prompt(seed, 1), args.n + 1, ignore_eos=True, seed=seed).speed)
     yield f"tg{args.n}, `pyllama bench`", "tokens/s", bare
     yield f"tg{args.n}, streamed through HTTP", "tokens/s", served

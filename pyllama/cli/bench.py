@@ -69,7 +69,7 @@ def main(argv: list[str]) -> int:
     configs = [EngineConfig(parallel=1, **dict(zip(_SETTINGS, settings, strict=True))) for settings in combinations]
     plans = [(config, _sweep(values, config.step_tokens) if values["sweep"] else _tests(values)) for config in configs]
     file = open_model(model_path(values))
-    rows = (row for config, tests in plans for row in _run(file, config, tests, values))
+    rows = (row for config, tests in plans for row in measure(file, config, tests, values))
     if values["output"] == "json":
         print(json.dumps(list(rows), indent=2))
     else:
@@ -92,7 +92,7 @@ def _sweep(values: Mapping[str, Any], size: int) -> list[Test]:
     return [test for depth in depths for test in (Test(0, replies[0], depth), Test(size, 0, depth))]
 
 
-def _run(
+def measure(
     file: ModelFile, config: EngineConfig, tests: list[Test], values: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     spec = describe(file)
