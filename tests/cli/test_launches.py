@@ -30,7 +30,7 @@ def test_under_numactl(tiny_file, monkeypatch):
         pytest.skip("numactl is missing, or may not bind to node 0 here")
     monkeypatch.setenv("PATH", str(SCRIPTS), prepend=os.pathsep)
     placed = serves_and_stops("-m", tiny_file("step35"), command=[EXAMPLES / "one_node.sh", "0"])
-    assert {line.split()[1] for line in placed.splitlines()} == {"bind:0"}
+    assert {line.split()[1] for line in placed.splitlines()} - {"local"} == {"bind:0"}  # OpenBLAS asks for "local"
 
 
 def test_the_command_of_the_systemd_unit(tiny_file):
