@@ -82,7 +82,8 @@ PL_INLINE void weigh(Tile& tile, int row, Span visible) {
   if (visible.begin != span.begin || visible.end != span.end) {
     for (int at = span.begin; at < span.end; at += kLanes) {
       const VI position = lane_numbers() + at;
-      store(weights + at, (position >= visible.begin) & (position < visible.end) ? load<VF>(weights + at) : -kInfinity);
+      const VI seen = (position >= visible.begin) & (position < visible.end);
+      store(weights + at, seen ? load<VF>(weights + at) : -kInfinity);
     }
   }
   VF tops[2] = {splat(-kInfinity), splat(-kInfinity)}, sum = {};
