@@ -9,7 +9,7 @@ from gguf import TokenType
 from pyllama.errors import ModelError, RequestError
 from pyllama.text import Tokenizer
 from pyllama.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS
-from tests.support.vocabularies import BOS, EOS, IM_START, bpe, bpe_keys, keys, pieces, spm_keys
+from tests.support.vocabularies import BOS, EOS, IM_START, LETTERS, bpe, bpe_keys, keys, pieces, spm_keys
 
 
 def split(tokenizer, text, **options):
@@ -44,6 +44,14 @@ def cuts(pre, text):
 )
 def test_each_family_cuts_in_its_own_places(pre, expected):
     assert cuts(pre, "".join(expected)) == expected
+
+
+@pytest.mark.parametrize(("pre", "expected"), [("qwen2", ["e", "\u0301!"]), ("qwen35", ["e\u0301", "!"])])
+def test_qwen35_takes_a_combining_mark_for_a_letter(pre, expected):
+    first, second = "\u0301".encode()
+    metadata = bpe_keys([("e", "\u0301"), ("\u0301", "!")], words=["\u0301"], pre=pre)
+    metadata["tokenizer.ggml.merges"].insert(0, f"{LETTERS[first]} {LETTERS[second]}")
+    assert split(Tokenizer(metadata), "e\u0301!") == expected
 
 
 @pytest.mark.parametrize(
