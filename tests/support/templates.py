@@ -59,6 +59,39 @@ def _refusing(condition):
     return "{{ raise_exception('refused') if " + condition + " }}"
 
 
+# Behaves as Qwen3.6's: it wants a question and no later system message, puts results in a user turn, and drops the
+# reasoning before the last question.
+QWEN = (
+    "{% set last = namespace(question=-1) %}"
+    "{% for m in messages %}"
+    + _refusing("m.role == 'system' and not loop.first")
+    + "{% if m.role == 'user' and (m.content[:15], m.content[-16:]) != ('<tool_response>', '</tool_response>') %}"
+    "{% set last.question = loop.index %}{% endif %}{% endfor %}"
+    + _refusing("last.question < 0")
+    + "{% set system = messages[0].content | trim if messages[0].role == 'system' else '' %}"
+    "{% if tools or system %}<|im_start|>system\n{{ tools | tojson if tools }}{{ ' ' + system if system }}<|im_end|>\n"
+    "{% endif %}{% for m in messages %}{% set text = m.content | trim %}"
+    "{% if m.role == 'user' %}<|im_start|>user\n{{ text }}<|im_end|>\n"
+    "{% elif m.role == 'tool' %}{{ '<|im_start|>user' if loop.previtem.role != 'tool' }}\n"
+    "<tool_response>\n{{ text }}\n</tool_response>{{ '<|im_end|>\\n' if loop.last or loop.nextitem.role != 'tool' }}"
+    "{% elif m.role == 'assistant' %}<|im_start|>assistant\n{% if preserve_thinking or loop.index > last.question %}"
+    "<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}{{ text }}"
+    + _calls(
+        "{{ '\\n' * (1 if not loop.first else 2 if text else 0) }}<tool_call>\n<function={{ f.name }}>\n"
+        + _arguments("<parameter={{ k }}>\n{{ v }}\n</parameter>\n")
+        + "</function>\n</tool_call>"
+    )
+    + "<|im_end|>\n{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n{{ '\\n</think>\\n\\n' if not enable_thinking }}"
+    "{% endif %}"
+)
+# As Qwen3-Next Thinking's: it has no switch, and writes no block for a turn without reasoning.
+ALWAYS_THINKING = _template(
+    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}{{ m.content }}"
+    + _calls("<tool_call>\n{{ f | tojson }}\n</tool_call>"),
+    _PROMPT + "{{ '<think>\\n' if add_generation_prompt }}",
+)
+
 _THOUGHT = "<think>{{ m.reasoning_content }}</think>{{ m.content }}"
 _OPENS = _PROMPT + "{{ ('<think>' if enable_thinking else '</think>') if add_generation_prompt }}"
 MIMO = _template(

@@ -229,7 +229,7 @@ class ChatTemplate(Template):
         listed = {name: tool for name, tool in tools.items() if name not in options.unlisted_tools}
         render = partial(
             self.render,
-            dialect.adapt(history, listed),
+            dialect.adapt(history, listed, reasoning=switch is not False),
             add_generation_prompt=options.add_generation_prompt or continued is not None,
             prefill=prefill,
             variables={**variables, "enable_thinking": switch is not False},

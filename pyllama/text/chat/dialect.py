@@ -98,8 +98,10 @@ class Dialect:
             return False
         return True
 
-    def adapt(self, history: list[Message], tools: Mapping[str, Tool]) -> list[Message]:
+    def adapt(self, history: list[Message], tools: Mapping[str, Tool], reasoning: bool) -> list[Message]:
         """The conversation in the terms that the template knows."""
+        if self._drops_empty_reasoning and not reasoning:
+            history = list(map(_with_blank_reasoning, history))
         history = past_calls.in_order_of_calls(history)
         if self.native:
             history = [{**message, "role": "tool"} if message["role"] == "function" else message for message in history]
@@ -177,6 +179,15 @@ class Dialect:
         turn = self._sample([_QUESTION, _ANSWER]).removeprefix(prompt)
         lead = re.match(rf"\s+(?={re.escape(start)})|{re.escape(end)}", turn)
         self.lead = lead[0] if lead else ""
+        # Without a switch, "off" closes the reasoning in the prompt. A past turn has to have that empty block too, or
+        # the cache would not cover it, but Qwen3-Next's template writes one only for reasoning that is not empty.
+        closed = prompt + end.join(self.gaps)
+        past = [{**message, "reasoning_content": ""} for message in _exchange()]
+        self._drops_empty_reasoning = (
+            "enable_thinking" not in self._template.source
+            and not self._sample(past).startswith(closed)
+            and self._sample(list(map(_with_blank_reasoning, past))).startswith(closed)
+        )
 
     def _sample(self, history: list[Message], tools: bool = True, form: MessageForm | None = None) -> str:
         """The prompt; empty if the template refuses the history."""
@@ -205,6 +216,11 @@ def _is_written_in(text: str, syntax: Syntax) -> bool:
     call = call.replace(f"{NAMESPACE}{_TOOL.name}:0", "ANY_ID")  # a template may write the id that it is given
     pieces = _GAP.split(call[: call.index("VALUE") + len("VALUE") + 1].strip())
     return bool(re.search(r"\s*".join(map(re.escape, pieces)).replace("ANY_ID", r"[\w.:]+"), text))
+
+
+def _with_blank_reasoning(message: Message) -> Message:
+    has_none = message["role"] == "assistant" and not message.get("reasoning_content")
+    return {**message, "reasoning_content": "\n"} if has_none else message
 
 
 def _with_instructions(history: list[Message], tools: Mapping[str, Tool], how: str) -> list[Message]:

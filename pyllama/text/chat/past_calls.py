@@ -10,6 +10,7 @@ from pyllama.text.chat.messages import Message
 from pyllama.text.reply.syntax import NAMESPACE
 
 RESULT_ROLES = ("tool", "function")
+RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"  # around a result in a user's turn
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")  # Mistral's templates refuse any other
 
 
@@ -100,9 +101,15 @@ def results_from_user(history: list[Message]) -> list[Message]:
     return joined
 
 
+def holds_results(message: Message) -> bool:
+    """Whether it is a user message that only passes on results. Qwen's templates do not count that as the user's."""
+    text: str = message["content"].strip()
+    return message["role"] == "user" and text.startswith(RESULT_START) and text.endswith(RESULT_END)
+
+
 def _as_text(message: Message) -> str:
     text: str = message["content"]
-    return text if message["role"] == "user" else f"<tool_response>\n{text}\n</tool_response>"
+    return text if message["role"] == "user" else f"{RESULT_START}\n{text}\n{RESULT_END}"
 
 
 def _with_results(history: list[Message]) -> Iterator[tuple[Message, list[Message]]]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 
 from pyllama.text.chat.messages import Message
+from pyllama.text.chat.past_calls import RESULT_END, RESULT_START, holds_results
 
 _CALL = {"id": "call00000", "function": {"name": "sample_tool", "arguments": {"key": "VALUE"}}}
 _SAMPLES: dict[str, Message] = {
@@ -38,13 +39,15 @@ class RoleRules:
         self._repeated_roles = takes("uuaau")
         self._needs_reply_to_result = not takes("uctu") and takes("uctau")
         self._needs_user_first = not (takes("au") and render([{"role": "system", "content": "TEXT"}]))
+        self._needs_question = not render([{"role": "user", "content": f"{RESULT_START}TEXT{RESULT_END}"}])
 
     def repair(self, history: list[Message]) -> list[Message]:
         leading = list(takewhile(lambda message: message["role"] == "system", history))
         rest = history[len(leading) :]
         if not self._later_system:
             leading, rest = _joined(leading), list(_system_as_notes(rest))
-        if (self._needs_user_first or (leading and not self.system_role)) and not (rest and rest[0]["role"] == "user"):
+        user_first = rest and rest[0]["role"] == "user" and not (self._needs_question and holds_results(rest[0]))
+        if (self._needs_user_first or (leading and not self.system_role)) and not user_first:
             rest.insert(0, {"role": "user", "content": ""})
         if leading and not self.system_role:
             rest[0] = _join({"content": leading.pop()["content"], "role": "user"}, rest[0])

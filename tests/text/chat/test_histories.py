@@ -9,7 +9,7 @@ import pytest
 from pyllama.errors import RequestError
 from pyllama.text import ChatOptions, ChatTemplate
 from tests.support.conversations import in_order
-from tests.support.templates import HERMES, WEATHER, XML
+from tests.support.templates import HERMES, QWEN, WEATHER, XML
 from tests.support.vocabularies import bpe
 
 LOOP = "{% for m in messages %}"
@@ -40,6 +40,7 @@ PARTICULAR = {
     "wants a user": "{{ raise_exception('no') if 'user' not in messages | map(attribute='role') }}" + HERMES,
     "wants a reply to a result": refusing("m.role == 'user' and not loop.first and loop.previtem.role == 'tool'"),
     "wants reasoning": refusing("m.role == 'assistant' and m.reasoning_content is undefined"),
+    "is as Qwen's": QWEN.replace("preserve_thinking", "true"),
 }
 MESSAGES = {
     "s": {"role": "system"},
@@ -92,6 +93,13 @@ def test_a_later_system_message_does_not_cost_the_reasoning_before_it():
     messages[1]["reasoning_content"] = "I should look."
     text = ChatTemplate({}, bpe(), source).prepare(messages, ChatOptions(tools=[WEATHER])).prompt.text
     assert in_order(text, "I should look.", "tool\ntext 2.\n\n<system>\ntext 3.\n</system><|im_end|>")
+
+
+def test_results_in_a_user_message_get_a_question_only_if_the_template_wants_one(chats):
+    messages = [*history("s"), {"role": "user", "content": "<tool_response>cold</tool_response>"}]
+    text = ChatTemplate({}, bpe(), QWEN).prepare(messages).prompt.text
+    assert in_order(text, "text 0.", "user\n<|im_end|>", "user\n<tool_response>cold")
+    assert chats["hermes"].prepare(messages).prompt.text.count("user") == 1
 
 
 def test_what_cannot_be_read_becomes_a_line_except_in_the_newest_user_message(prepare):

@@ -6,7 +6,7 @@ from pyllama.errors import ConfigError, RequestError
 from pyllama.text import ChatOptions, ChatTemplate, Reply
 from pyllama.text.grammar.grammar import Grammar, Thinking
 from pyllama.text.reply.tools import MAX_TOOL_CHARACTERS, MAX_TOOLS
-from tests.support.templates import BY_SYNTAX, WEATHER, tool
+from tests.support.templates import ALWAYS_THINKING, BY_SYNTAX, QWEN, WEATHER, tool
 from tests.support.vocabularies import EOS, bpe
 
 ARGUMENTS = '{"city": "<b>Tromsø", "days": 2}'
@@ -58,6 +58,26 @@ def test_a_past_turn_has_the_tokens_that_the_model_wrote(prepare, tagged_tokeniz
     tokens = prepare(syntax, sent_back(reply), RESULT).prompt.tokens
     assert tokens[: len(written)] == written
     assert tokens[len(written) :].count(EOS) == 1
+
+
+@pytest.mark.parametrize("reasoning", [True, False])
+@pytest.mark.parametrize(
+    ("source", "answer", "following"),
+    [
+        (QWEN, XML.replace("True", "true"), RESULT),
+        (QWEN, f"One moment.\n\n{XML}\n{XML}".replace("True", "true"), RESULT),
+        (QWEN, "It is cold.", {"role": "user", "content": "Why?"}),
+        (ALWAYS_THINKING, HERMES, RESULT),
+    ],
+    ids=["a call", "calls after content", "preserved", "no switch"],
+)
+def test_so_has_one_of_qwen_with_reasoning_on_or_off(tagged_tokenizer, source, answer, following, reasoning):
+    chat, messages = ChatTemplate({}, tagged_tokenizer, source), [{"role": "user", "content": "hi"}]
+    options = ChatOptions(tools=[WEATHER], reasoning=reasoning, variables={"preserve_thinking": following != RESULT})
+    first, text = chat.prepare(messages, options), "I should look.\n</think>\n\n" * reasoning + answer
+    written = [*first.prompt.tokens, *tagged_tokenizer.encode(text), EOS]
+    tokens = chat.prepare([*messages, sent_back(first.parse(text)), following], options).prompt.tokens
+    assert tokens[: len(written)] == written
 
 
 def test_the_fallback_puts_tools_and_results_into_ordinary_turns(chats):
