@@ -33,4 +33,10 @@ class ReplyDefaults:
         return template.prepare(messages, replace(self.chat, grammar=self.request.grammar), limit)
 
     def request_for(self, turn: ChatTurn) -> Request:
-        return replace(self.request, prompt=turn.prompt.tokens, grammar=turn.grammar, thinking=turn.thinking)
+        return replace(
+            self.request,
+            prompt=turn.prompt.tokens,
+            resume_points=turn.prompt.resume_points,
+            grammar=turn.grammar,
+            thinking=turn.thinking,
+        )

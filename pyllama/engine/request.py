@@ -26,6 +26,9 @@ _Text = Annotated[str, Meta(description="a string")]
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
+    # Lengths of the prompt's prefixes that later requests of a chat are likely to share: ascending, distinct, at most
+    # 5, and each from 1 to one less than the prompt's length.
+    resume_points: Sequence[int] = ()
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: Count | None = None  # None: until the model stops or the context is full; 0 only reads the prompt
     stop: Sequence[str] = ()

@@ -66,6 +66,14 @@ def test_an_image_is_refused_only_in_the_newest_user_message(client, prompt, rou
     assert in_order(prompt(route, [asking, said("assistant", "No"), *HI]), "[image omitted", "No", "Hi")
 
 
+@pytest.mark.parametrize("route", CONVERSATIONS)
+def test_the_engine_is_told_where_later_requests_may_resume(client, engine, route):
+    client.post(route, body(route, [*HI, said("assistant", "No"), said("user", "Why")])).json()
+    request = engine.next_ticket().request
+    shared = [engine.tokenizer.decode(request.prompt[:point]) for point in request.resume_points]
+    assert [text.split()[-1] for text in shared] == ["No", "Why"]
+
+
 def test_anthropics_other_blocks(prompt):
     text = [{"type": "text", "text": "Found"}]
     blocks = [

@@ -62,11 +62,11 @@ class ChatFields(GenerationFields, kw_only=True):
         return len(self.prepare(model, counting_limit("messages")).prompt.tokens)
 
     def choices(self, model: ServedModel, turn: ChatTurn) -> list[Choice]:
-        requests = self.requests(model, [turn.prompt.tokens], turn.grammar)
-        return [
-            Choice(index, replace(request, thinking=turn.thinking), turn.parser(streamed=self.stream))
-            for index, request in enumerate(requests)
-        ]
+        requests = (
+            replace(request, resume_points=turn.prompt.resume_points, thinking=turn.thinking)
+            for request in self.requests(model, [turn.prompt.tokens], turn.grammar)
+        )
+        return [Choice(index, request, turn.parser(streamed=self.stream)) for index, request in enumerate(requests)]
 
     def only_choice(self, model: ServedModel) -> Choice:
         """For the protocols whose reply has room for one."""

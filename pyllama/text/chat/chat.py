@@ -237,6 +237,7 @@ class ChatTemplate(Template):
             reply_start=reasoning,
             limit=limit,
             form=dialect.form,
+            find_resume_points=True,
         )
         shown = list(listed.values()) if dialect.lists_tools else []
         try:

@@ -12,6 +12,7 @@ from pyllama.text.chat.content import replace_surrogates
 from pyllama.text.chat.control_token_escape import Escaper, EscapeRules
 from pyllama.text.chat.jinja import CompiledTemplate, RefusalError
 from pyllama.text.chat.messages import Message, normalize
+from pyllama.text.chat.resume_points import find_cuts, resume_points
 from pyllama.text.tokenizer.long_text import Limit
 from pyllama.text.tokenizer.tokenizer import Tokenizer
 
@@ -29,6 +30,7 @@ _CHATML = (
 class ChatPrompt:
     text: str  # without a BOS that the tokenizer adds by itself
     tokens: list[int]
+    resume_points: Sequence[int] = ()  # as in Request
 
 
 class Template:
@@ -70,12 +72,13 @@ class Template:
         reply_start: str = "",
         limit: Limit | None = None,
         form: Callable[[Message], Message] = lambda message: message,
+        find_resume_points: bool = False,
     ) -> ChatPrompt:
         """The prompt for OpenAI-shaped messages. Only the template makes turns: a control token in a message is text.
 
         With `add_generation_prompt` and `prefill`, a final assistant message that calls no tool is left open.
         `ending` is shown the rendered text and returns what to add to it. `reply_start` follows that, as the model's.
-        `form` has the last word on each message.
+        `form` has the last word on each message. To `find_resume_points`, the template is run once more.
         """
         history = normalize(messages)
         if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
@@ -84,7 +87,7 @@ class Template:
             raise RequestError("the template variables (chat_template_kwargs) must be an object")
 
         escaper = Escaper(self._rules, [history, tools, variables, reply_start])
-        history = [escaper.escape(message, reply=message["role"] == "assistant") for message in history]
+        plain, history = history, [escaper.escape(message, reply=message["role"] == "assistant") for message in history]
         context = {
             "enable_thinking": True,
             "date_string": datetime.now().strftime("%d %b %Y"),  # else Llama 3's templates say that it is July 2024
@@ -109,27 +112,32 @@ class Template:
             system, user, *rest = history
             return run([{**user, "content": f"{system['content']}\n{user['content']}"}, *rest], prompt)
 
-        if add_generation_prompt and prefill and can_continue(history[-1]):
-            escaped = _left_open(history, run, escaper.spare)
-        else:
-            escaped = run(history, add_generation_prompt)
+        begun = history.pop() if add_generation_prompt and prefill and can_continue(history[-1]) else None
 
-        escaped = replace_surrogates(escaped + ending(escaped) + escaper.escape(reply_start, reply=True))
-        if self._tokenizer.add_bos:
-            escaped = escaped.removeprefix(self._bos)
+        def write(history: list[Message]) -> str:
+            text = _left_open(history, begun, run, escaper.spare) if begun else run(history, add_generation_prompt)
+            return replace_surrogates(text).removeprefix(self._bos if self._tokenizer.add_bos else "")
+
+        escaped = write(history)
+        escaped += replace_surrogates(ending(escaped) + escaper.escape(reply_start, reply=True))
         if self._tokenizer.add_eos:
             escaped = escaped.removesuffix(self._eos)
         text = escaper.unescape(escaped)
-        return ChatPrompt(text, self._tokenizer.encode_escaped(text, escaped, limit))
+        tokens, specials = self._tokenizer.encode_escaped(text, escaped, limit)
+        if not find_resume_points:
+            return ChatPrompt(text, tokens)
+        cuts = find_cuts(plain[: len(history)], bool(tools))
+        points = resume_points(history, cuts, write, escaped, specials, self._tokenizer)
+        # The same prompt again has to compute its last token.
+        return ChatPrompt(text, tokens, tuple(sorted({min(point, len(tokens) - 1) for point in points} - {0})))
 
 
 def can_continue(message: Message) -> bool:
     return message["role"] == "assistant" and "tool_calls" not in message
 
 
-def _left_open(history: list[Message], run: Callable[[list[Message], bool], str], cursor: str) -> str:
+def _left_open(earlier: list[Message], last: Message, run: Callable[[list[Message], bool], str], cursor: str) -> str:
     """The conversation up to the last character of its final message, which the template puts in its proper place."""
-    *earlier, last = history
     if last["content"] or last.get("reasoning_content"):
         text, found, _ = run([*earlier, {**last, "content": last["content"] + cursor}], False).partition(cursor)
         if found:

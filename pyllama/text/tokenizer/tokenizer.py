@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Integral
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pyllama.errors import ModelError, RequestError
 from pyllama.text.tokenizer.bpe import Bpe
@@ -23,6 +23,16 @@ _MESSAGE_TAGS = frozenset(
     ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|begin|>", "<|content|>"]
 )
 _TURN_MARKER = re.compile(r"<[|｜].+[|｜]>")  # older conversions file these as user-defined
+
+_Part = str | tuple[int, int]  # a fragment of text, or a special token and where in the text it ends
+
+
+class Special(NamedTuple):
+    """A special token in an encoded text."""
+
+    token: int
+    end: int  # in characters
+    position: int  # how many tokens there are up to that end
 
 
 class Tokenizer:
@@ -71,9 +81,9 @@ class Tokenizer:
         """`add_special` adds BOS and EOS if the model wants them. Without `parse_special`, control tokens are text."""
         return self._encode(
             text, add_special, lambda spelling, _: parse_special or spelling in self._user_defined, limit
-        )
+        )[0]
 
-    def encode_escaped(self, text: str, escaped: str, limit: Limit | None = None) -> list[int]:
+    def encode_escaped(self, text: str, escaped: str, limit: Limit | None = None) -> tuple[list[int], list[Special]]:
         """Encodes a whole prompt, in which a marker is a token only if `escaped` has it in the same place."""
         return self._encode(
             text, True, lambda name, start: name not in self.markers or escaped.startswith(name, start), limit
@@ -105,22 +115,27 @@ class Tokenizer:
 
     def _encode(
         self, text: str, add_special: bool, accept: Callable[[str, int], bool], limit: Limit | None
-    ) -> list[int]:
+    ) -> tuple[list[int], list[Special]]:
         _check_text(text)
+        specials = []
         tokens = [self.bos] if add_special and self.add_bos and self.bos is not None else []
         for index, parts in enumerate(self._batches(text, accept)):
             if index and limit:
                 limit(len(tokens))
             fragments = iter(self._model.encode([part for part in parts if isinstance(part, str)]))
             for part in parts:
-                tokens += next(fragments) if isinstance(part, str) else [part]
+                if isinstance(part, str):
+                    tokens += next(fragments)
+                else:
+                    tokens.append(part[0])
+                    specials.append(Special(*part, len(tokens)))
         if add_special and self.add_eos and self.eos is not None:
             tokens.append(self.eos)
-        return tokens
+        return tokens, specials
 
-    def _batches(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[list[str | int]]:
+    def _batches(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[list[_Part]]:
         """About BATCH_CHARACTERS each, whether the fragments are long or short."""
-        batch: list[str | int] = []
+        batch: list[_Part] = []
         size = 0
         for whole in self._split_at_specials(text, accept):
             for part in self._model.split(whole) if isinstance(whole, str) else [whole]:
@@ -132,13 +147,13 @@ class Tokenizer:
         if batch:
             yield batch
 
-    def _split_at_specials(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[str | int]:
+    def _split_at_specials(self, text: str, accept: Callable[[str, int], bool]) -> Iterator[_Part]:
         """The special tokens in the text and the fragments between them."""
         done = 0
         for start, end in _disjoint(found for found in self._occurrences(text) if accept(*found)):
             if done < start:
                 yield text[done:start]
-            yield self._specials[text[start:end]]
+            yield self._specials[text[start:end]], end
             done = end
         if done < len(text):
             yield text[done:]
