@@ -17,6 +17,8 @@ enum {
   PL_MAX_HEAD_GROUPS = 64,
   PL_MAX_SUMMARY_RATIO = 128,
   PL_MAX_STREAMS = 8,
+  PL_MAX_CONV_SIZE = 8,
+  PL_STATE_LOG = 7,       // tokens after a state's position whose inputs its buffer keeps
   PL_STREAM_PIECE = 64,   // columns of the streams that one worker updates; it divides the width
   PL_PAGE_TOKENS = 64,    // positions in a KV page
   PL_CHUNK_TOKENS = 256,  // positions that attention reads as one piece
@@ -87,6 +89,7 @@ typedef struct {
   int32_t head_size, value_size;  // of a query or key, and of a value
   int32_t norms_span_heads;       // each norm runs over all heads at once, and has weights for all
   int32_t rope;                   // an index into the model's ropes, or -1
+  int32_t gates_in_q;             // each head's query is followed by a gate for each of its elements
   float score_scale, output_scale;
   const pl_matrix *q, *k, *v, *gate, *output;
   pl_block_indexer indexer;
@@ -131,6 +134,20 @@ typedef struct {
   pl_indexer indexer;
 } pl_compressed_attention;
 
+typedef struct {
+  int32_t key_heads, value_heads, head_size, conv_size;
+  int32_t tiled;           // value head h goes with key head h % key_heads; else each key head's are neighbours
+  const pl_matrix* qkv;    // all q, all k, all v; without `gate`, for each key head its q, k, v and z
+  const pl_matrix* gate;   // z
+  const pl_matrix* beta;   // b; without `alpha`, for each key head its b and then its a
+  const pl_matrix* alpha;  // a
+  const pl_matrix* output;
+  const float* conv;  // a row for each tap, with the channels of all q, all k and all v
+  int32_t conv_stride;
+  const float *decay, *decay_bias;  // for each value head: gamma = exp(decay * softplus(a + decay_bias))
+  const float* norm;
+} pl_recurrence;
+
 // With g and y for the products with gate and up, and y clipped to the clamp c on both sides:
 enum {
   PL_SILU,              // min(silu(g), c) * y
@@ -149,6 +166,7 @@ enum { PL_SOFTMAX = 1, PL_SIGMOID = 2, PL_SQRT_SOFTPLUS = 4 };
 
 typedef struct {
   const float *norm, *post_norm, *selection_bias;
+  const float* shared_gate;  // the sigmoid of its product with the input scales the shared MLP
   pl_mlp shared, routed;
   const pl_matrix* router;
   const int32_t* token_experts;  // [token][used]; null: the router's scores choose them
@@ -164,7 +182,7 @@ typedef struct {
 } pl_hyper_connection;
 
 // The kinds of attention.
-enum { PL_ORDINARY_ATTENTION, PL_LATENT_ATTENTION, PL_COMPRESSED_ATTENTION, PL_ATTENTION_KINDS };
+enum { PL_ORDINARY_ATTENTION, PL_LATENT_ATTENTION, PL_COMPRESSED_ATTENTION, PL_RECURRENCE, PL_ATTENTION_KINDS };
 
 typedef struct {
   int32_t kind;
@@ -173,14 +191,22 @@ typedef struct {
     pl_attention attention;
     pl_latent_attention latent;
     pl_compressed_attention compressed;
+    pl_recurrence recurrence;
   };
   pl_feed_forward feed_forward;
   pl_hyper_connection attention_connection, feed_forward_connection;
 } pl_layer;
 
+// What an MTP head has beside its layer (step/draft_head.h).
 typedef struct {
-  int32_t width, nodes, layer_count, rope_count;
-  int32_t panel_rows;  // the instruction set's, except in a rehearsal for another one
+  const pl_matrix *embedding, *join, *output;
+  const float *token_norm, *hidden_norm, *output_norm;
+} pl_draft_head;
+
+typedef struct {
+  int32_t width, nodes, rope_count;
+  int32_t trunk_layers, layer_count;  // each layer after the trunk's is a draft head's
+  int32_t panel_rows;                 // the instruction set's, except in a rehearsal for another one
   float epsilon, embedding_scale, residual_scale, logit_scale;
   const pl_matrix *embedding, *output;
   const float* output_norm;
@@ -190,6 +216,8 @@ typedef struct {
   int32_t sinkhorn_rounds;
   float stream_epsilon;
   pl_hyper_connection output_connection;
+  const pl_draft_head* draft_heads;
+  int32_t hidden_after_norm;  // they read a hidden state after its final norm
 } pl_model;
 
 // ---- Decoding ----
@@ -199,19 +227,31 @@ typedef struct {
   int32_t context;            // positions of one sequence
   int32_t key_type, value_type;
   int32_t pages[PL_KV_POOLS];
+  int32_t states;  // buffers
 } pl_limits;
 
 typedef struct {
   int64_t shared_scratch, worker_scratch;
   int64_t page[PL_KV_POOLS];  // over all nodes; 0 if no layer uses the pool
+  int64_t state;              // a buffer, over all nodes; 0 if no layer is recurrent
   int32_t kv_by_head;         // else page p lies on node p % nodes
 } pl_sizes;
+
+// The recurrent layers' state after so many tokens.
+typedef struct {
+  int32_t buffer, position;  // buffer -1: the zeros of position 0
+} pl_state;
 
 typedef struct {
   const int32_t* tokens;
   int32_t count, position;            // `count` tokens from `position` on
   int32_t outputs;                    // the last so many of them get logits
   const int32_t* pages[PL_KV_POOLS];  // indexed by position / PL_PAGE_TOKENS
+  // `state` is only read. If it lies before `position`, its log has the tokens between. The new states ascend from
+  // there, and the last one's log must reach the end of the tokens.
+  pl_state state;
+  const pl_state* new_states;
+  int32_t new_state_count;
 } pl_sequence;
 
 typedef struct {
@@ -220,8 +260,9 @@ typedef struct {
   float* logits;  // a row for each output, in the order of the sequences
   int32_t logits_stride;
   int32_t timed;
-  int32_t hidden;     // the rows are the normalized inputs of the output head, in place of its results
-  int32_t rehearsal;  // 0, or 1 + a layer for which the tallies only count what each worker would do
+  int32_t hidden;      // the rows are the normalized inputs of the output head, in place of its results
+  int32_t draft_head;  // 0 for the trunk, or 1 + the head that computes the batch
+  int32_t rehearsal;   // 0, or 1 + a layer for which the tallies only count what each worker would do
 } pl_batch;
 
 enum {
@@ -232,6 +273,7 @@ enum {
   PL_PHASE_CHOICE,  // and the best are picked
   PL_PHASE_ATTENTION,
   PL_PHASE_FOLD,
+  PL_PHASE_RECURRENCE,
   PL_PHASE_OUTPUT,
   PL_PHASE_ROUTER,  // with the shared MLP's gate and up
   PL_PHASE_GATE_UP,
@@ -276,6 +318,9 @@ typedef struct {
   void (*discard_page)(pl_decoder* decoder, int pool, int page);  // returns its memory to the system
   // Moves positions of a page to or from `saved`: for each position, layer and KV head, what it caches, as GGUF rows.
   void (*transfer)(pl_decoder* decoder, int pool, int page, int first, int count, uint8_t* saved, int restore);
+  void (*discard_state)(pl_decoder* decoder, int buffer);
+  // Moves a state and the first entries of its log to or from `saved`, in a form that suits any machine.
+  void (*transfer_state)(pl_decoder* decoder, int buffer, int logged, uint8_t* saved, int restore);
   int64_t (*progress)(pl_decoder* decoder);               // layers begun so far; any thread may ask, during a step too
   pl_tally* (*tallies)(pl_decoder* decoder, int worker);  // PL_PHASES of them
   // Bytes for each node, int8 operations, or barriers, in a second.

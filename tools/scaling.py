@@ -76,7 +76,7 @@ class Simulator:
         workers = [(-1, node, core // L3_GROUP, 3) for node, share in enumerate(shares) for core in range(share)]
         model = Model(spec, Isa(), shares, panel_rows=machine.lanes)
         limits = Limits(tokens=tokens, sequences=16, context=context, key_type="q8_0", value_type="q8_0", pages=(1, 1))
-        self.kv_by_head = measure(model, limits)[3]
+        self.kv_by_head = measure(model, limits).kv_by_head
         with _small_pages():
             model.allocate(Pool(workers, [-1] * machine.nodes, False))
             self.decoder = Decoder(model, limits)

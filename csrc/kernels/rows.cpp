@@ -2,17 +2,18 @@
 
 namespace pl::PL_ISA {
 
-float sum_of_squares(const float* x, int size) {
+float dot(const float* x, const float* y, int size) {
   // Two sums take turns, to hide the latency of the multiply-add.
   VF even = {}, odd = {};
   for (int i = 0; i < size; i += kLanes) {
-    const VF v = load<VF>(x + i);
-    const VF sum = fma(v, v, even);
+    const VF sum = fma(load<VF>(x + i), load<VF>(y + i), even);
     even = odd;
     odd = sum;
   }
   return reduce_add(even + odd);
 }
+
+float sum_of_squares(const float* x, int size) { return dot(x, x, size); }
 
 float inverse_rms(float squares, int size, float epsilon) {
   return 1 / __builtin_sqrtf(squares / float(size) + epsilon);

@@ -19,6 +19,8 @@ void scale_and_weigh(const float* x, float scale, const float* weights, int size
 // Subtracts the mean, divides by the deviation, weighs, and adds the bias.
 void layer_norm(const float* x, const float* weights, const float* bias, int size, float epsilon, float* out);
 
+float dot(const float* x, const float* y, int size);
+
 // Pads the copy with zeros to whole blocks of 32.
 void copy_padded(const float* x, int size, float* out);
 

@@ -15,10 +15,24 @@ struct Segment {
   const int32_t* pages[PL_KV_POOLS];
 };
 
+// Where a whole sequence lies, for layers that must take its tokens in order.
+struct SequenceRows {
+  const pl_sequence* sequence;
+  int first_row, first_output_row;
+
+  int row_of(int token) const {
+    const int before_outputs = sequence->count - sequence->outputs;
+    return token < before_outputs ? first_row + token : first_output_row + token - before_outputs;
+  }
+};
+
 // The segments that need logits come first, so that the last layer can stop after their rows.
 struct StepShape {
   int rows, segments;
   int output_rows, output_segments;
+  int sequences;
+  int first_layer;
+  int pruned_layer;  // the layer in which rows that get no logits end, once they have their KV; -1: none
 };
 
 }  // namespace pl

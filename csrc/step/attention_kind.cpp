@@ -3,6 +3,7 @@
 #include "step/compressed_attention.h"
 #include "step/latent_attention.h"
 #include "step/ordinary_attention.h"
+#include "step/recurrence.h"
 
 namespace pl::PL_ISA {
 namespace {
@@ -17,6 +18,7 @@ constexpr decltype(&make<OrdinaryAttention>) kMakers[PL_ATTENTION_KINDS] = {
     make<OrdinaryAttention>,
     make<LatentAttention>,
     make<CompressedAttention>,
+    make<Recurrence>,
 };
 
 }  // namespace

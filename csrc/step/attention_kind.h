@@ -17,6 +17,13 @@ struct KvShare {
   size_t position_bytes = 0;  // of one head, which takes PL_PAGE_TOKENS times as much of the page
 };
 
+// What a recurrent layer keeps in each state buffer: `heads` equal parts, each of which ends in its log.
+struct StateShare {
+  int heads = 0;
+  size_t head_bytes = 0;
+  size_t entry_bytes = 0;  // of the log
+};
+
 // What a layer's attention asks of the scratch memory that all matmuls share.
 struct MatmulNeeds {
   std::vector<const pl_matrix*>
@@ -33,6 +40,7 @@ class AttentionKind {
   // form must be the same on every instruction set.
   virtual void transfer(const pl_layer& layer, int pool, uint8_t* head, int slot, uint8_t* saved,
                         bool restore) const = 0;
+  virtual StateShare state_share(const pl_layer&) const { return {}; }
 
   virtual MatmulNeeds matmul_needs(const pl_layer& layer) const = 0;
   // These take scratch memory for all layers of the kind, under the rules of scratch.h. The last call counts.

@@ -171,7 +171,7 @@ void AttentionPhase::prepare_queries(const AttentionItem& item) {
     if (layer_.indexer.blocks && next_token) choice_.choose(row, item.kv_head, blocks_of(tokens++));
     if (step_.worker.rehearsal) continue;
     if (layer_.norms_span_heads && next_token) factor = query_norm_factor(row);
-    load_head(shared_.q[row], head, layer_.head_size, query);
+    load_head(shared_.q[row], layer_.gates_in_q ? 2 * head : head, layer_.head_size, query);
     normalize_and_rotate(row, head, layer_.q_norm, factor, query);
     quantize_query(layout_, query, layer_.score_scale * kLog2E, mine_.queries[i]);
   }
@@ -255,15 +255,17 @@ void AttentionPhase::write_result(const SegmentPlan& plan, int kv_head, int row,
                                   Span dimensions) const {
   const int step_row = plan.segment->row + row / sizes_.heads_per_kv;
   const int head = kv_head * sizes_.heads_per_kv + row % sizes_.heads_per_kv;
-  const float* gate = shared_.gate[step_row];
   const bool gate_per_head = layer_.gate && layer_.gate->rows == layer_.heads;
-  const bool gate_per_value = layer_.gate && !gate_per_head;
+  const bool gate_per_value = layer_.gates_in_q || (layer_.gate && !gate_per_head);
+  const float* const gate = layer_.gates_in_q
+                                ? shared_.q[step_row] + (2 * head + 1) * layer_.head_size
+                                : shared_.gate[step_row] + head * (gate_per_value ? layer_.value_size : 1);
   const float total = layer_.sinks ? state.total_with_sink(layer_.sinks[head]) : state.total;
-  const VF factor = (gate_per_head ? sigmoid(splat(gate[head])) : splat(1)) / total;
+  const VF factor = (gate_per_head ? sigmoid(splat(*gate)) : splat(1)) / total;
   for (int i = dimensions.begin; i < min(dimensions.end, layer_.value_size); i += kLanes) {
     const int at = head * layer_.value_size + i;
     const VF value = load<VF>(state.values() + i) * factor;
-    store(shared_.results[step_row] + at, gate_per_value ? value * sigmoid(load<VF>(gate + at)) : value);
+    store(shared_.results[step_row] + at, gate_per_value ? value * sigmoid(load<VF>(gate + i)) : value);
   }
 }
 

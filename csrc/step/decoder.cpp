@@ -2,6 +2,7 @@
 
 #include "kernels/rows.h"
 #include "runtime/guard.h"
+#include "step/draft_head.h"
 #include "step/projection.h"
 #include "step/streams.h"
 
@@ -20,15 +21,22 @@ void embed(const Step& step) {
     float* const residual = step.rows.residual[row];
     read_row(model.embedding, segment.tokens[token], residual);
     for (int i = 0; i < model.width; i++) residual[i] *= model.embedding_scale;
-    for (int i = 0; i < model.rope_count; i++) {
-      rope_table(model.ropes[i], segment.position + token, step.rows.rope[row] + i * PL_MAX_HEAD_SIZE);
-    }
+    step.fill_rope_tables(row);
   }
 }
 
-Junction before_head(const pl_model& model) {
-  return {model.layers[model.layer_count - 1].feed_forward.post_norm, model.output_connection, model.output_norm};
+// What follows the last layer of the trunk, or that of a draft head.
+struct Ending {
+  Junction junction;
+  const pl_matrix* output;
+};
+
+Ending trunk_ending(const pl_model& model) {
+  const float* const post_norm = model.layers[model.trunk_layers - 1].feed_forward.post_norm;
+  return {{post_norm, model.output_connection, model.output_norm}, model.output};
 }
+
+bool has_draft_heads(const pl_model& model) { return model.layer_count > model.trunk_layers; }
 
 // The normalized inputs of the output head, which embeddings are pooled from.
 void write_hidden_states(Step& step, Rows out) {
@@ -37,26 +45,32 @@ void write_hidden_states(Step& step, Rows out) {
   if (model.streams) update_streams(step, model.output_connection, false);
   const Span rows = even_part(step.live_rows, step.worker.rank, step.worker.team_size);
   for (int row = rows.begin; row < rows.end; row++) {
-    step.advance_residual(before_head(model), row, {0, model.width});
+    step.advance_residual(trunk_ending(model).junction, row, {0, model.width});
+    if (has_draft_heads(model)) store_hidden_state(step, row, model.output_norm);
+    if (row >= step.shape.output_rows) continue;
     rms_norm(step.rows.residual[row], model.output_norm, model.width, model.epsilon, out[row]);
   }
   step.end_phase(PL_PHASE_ROWS);
 }
 
-void write_logits(Step& step, Rows out) {
-  const pl_model& model = step.model;
-  const Inputs inputs = step.plan_inputs(step.live_rows, {model.output});
+void write_logits(Step& step, const Ending& ending, Rows out) {
+  const Inputs inputs = step.plan_inputs(step.live_rows, {ending.output});
   Projection head(step, PL_PHASE_HEAD);
-  head.add_groups(Projection::job(Job::kStore, model.output, inputs, out, model.logit_scale), step.live_rows);
+  const Job job = Projection::job(Job::kStore, ending.output, inputs, out, step.model.logit_scale);
+  head.add_groups(job, step.shape.output_rows);
   head.plan();
   step.wait_for_team();
-  step.normalize(before_head(model), inputs);
+  step.normalize(ending.junction, inputs);
+  if (has_draft_heads(step.model)) {
+    const Span rows = even_part(step.live_rows, step.worker.rank, step.worker.team_size);
+    for (int row = rows.begin; row < rows.end; row++) store_hidden_state(step, row, ending.junction.norm);
+  }
   head.run();
 }
 
 // One layer on its own, or after the last one the embedding and the head.
 void rehearse(Step& step, const AttentionKinds& kinds, int layer_index) {
-  if (layer_index < step.model.layer_count) {
+  if (layer_index < step.model.trunk_layers) {
     const pl_layer& layer = step.model.layers[layer_index];
     kinds.of(layer).run(step, layer_index, 0);
     if (step.live_rows > 0) feed_forward_block(step, layer);
@@ -64,7 +78,7 @@ void rehearse(Step& step, const AttentionKinds& kinds, int layer_index) {
   }
   embed(step);
   step.live_rows = step.shape.output_rows;
-  if (step.live_rows > 0) write_logits(step, {});
+  if (step.live_rows > 0) write_logits(step, trunk_ending(step.model), {});
 }
 
 }  // namespace
@@ -75,6 +89,7 @@ Decoder::Decoder(pl_pool& pool, const pl_model& model, const pl_limits& limits)
       limits_(limits),
       kinds_(model, limits, pool.size()),
       cache_(model, limits, kinds_),
+      states_(model, limits, kinds_),
       workers_(pool.size()) {}
 
 bool Decoder::allocate() {
@@ -99,7 +114,7 @@ bool Decoder::allocate() {
     kinds_.lay_out_shared(arena);
   };
   constexpr int kInterleaved = -1;
-  return place(kInterleaved, lay_out_shared) && cache_.allocate(pool_);
+  return place(kInterleaved, lay_out_shared) && cache_.allocate(pool_) && states_.allocate(pool_);
 }
 
 // Gives each token of the batch its row.
@@ -122,24 +137,34 @@ StepShape Decoder::arrange(const pl_batch& batch) {
 
   for (int i = 0; i < batch.count; i++) {
     const pl_sequence& sequence = batch.sequences[i];
+    shared_.sequences[i] = {&sequence, 0, shape.rows};
     add_segment(sequence, {sequence.count - sequence.outputs, sequence.count});
   }
   shape.output_rows = shape.rows;
   shape.output_segments = shape.segments;
   for (int i = 0; i < batch.count; i++) {
     const pl_sequence& sequence = batch.sequences[i];
+    shared_.sequences[i].first_row = shape.rows;
     add_segment(sequence, {0, sequence.count - sequence.outputs});
+  }
+  shape.sequences = batch.count;
+
+  if (batch.draft_head) {
+    shape.first_layer = model_.trunk_layers + batch.draft_head - 1;
+    shape.pruned_layer = shape.first_layer;
+  } else {
+    shape.pruned_layer = has_draft_heads(model_) ? -1 : model_.trunk_layers - 1;  // they read every hidden state
   }
   return shape;
 }
 
 bool Decoder::step(const pl_batch& batch, const int32_t* cancel) {
   const StepShape shape = arrange(batch);
-  layer_limit_ = model_.layer_count;
+  layer_limit_ = model_.trunk_layers;
   const auto job = [&](Worker& worker) {
-    Step step(model_, cache_, shared_, workers_.data(), worker, shape, batch.timed);
+    Step step(model_, cache_, states_, shared_, workers_.data(), worker, shape, batch.timed);
     if (batch.rehearsal) return rehearse(step, kinds_, batch.rehearsal - 1);
-    compute(step, batch, cancel);
+    batch.draft_head ? draft(step, batch) : compute(step, batch, cancel);
     if (batch.timed) step.wait_for_team();  // the pool's own barrier would leave the last phase's wait uncounted
   };
   if (batch.rehearsal) {
@@ -148,7 +173,7 @@ bool Decoder::step(const pl_batch& batch, const int32_t* cancel) {
     pool_.run(batch.team, job);
   }
   first_stamp_ += model_.layer_count;
-  return layer_limit_ == model_.layer_count;
+  return layer_limit_ == model_.trunk_layers;
 }
 
 // Cancelling. All workers must stop before the same layer, or the others would wait at a barrier for ever. They cannot
@@ -166,7 +191,7 @@ bool Decoder::may_begin_layer(const Step& step, int index, const int32_t* cancel
 
 void Decoder::compute(Step& step, const pl_batch& batch, const int32_t* cancel) {
   embed(step);
-  for (int index = 0; index < model_.layer_count; index++) {
+  for (int index = 0; index < model_.trunk_layers; index++) {
     if (!may_begin_layer(step, index, cancel)) return;
     kinds_.of(model_.layers[index]).run(step, index, first_stamp_ + index);
     if (step.live_rows == 0) return;
@@ -176,8 +201,20 @@ void Decoder::compute(Step& step, const pl_batch& batch, const int32_t* cancel) 
   if (batch.hidden) {
     write_hidden_states(step, out);
   } else {
-    write_logits(step, out);
+    write_logits(step, trunk_ending(model_), out);
   }
+}
+
+void Decoder::draft(Step& step, const pl_batch& batch) {
+  const int index = step.shape.first_layer;
+  const pl_layer& layer = model_.layers[index];
+  const pl_draft_head& head = model_.draft_heads[batch.draft_head - 1];
+  join_inputs(step, head);
+  kinds_.of(layer).run(step, index, first_stamp_ + index);
+  if (step.live_rows == 0) return;
+  feed_forward_block(step, layer);
+  const Ending ending = {{layer.feed_forward.post_norm, model_.output_connection, head.output_norm}, head.output};
+  write_logits(step, ending, {batch.logits, size_t(batch.logits_stride)});
 }
 
 }  // namespace pl::PL_ISA

@@ -14,6 +14,7 @@ class Decoder {
   bool step(const pl_batch& batch, const int32_t* cancel);
 
   KvCache& cache() { return cache_; }
+  StateStore& states() { return states_; }
   int64_t progress() const { return layers_begun_.load(std::memory_order_relaxed); }
   pl_tally* tallies(int worker) { return workers_[worker].tallies; }
 
@@ -21,12 +22,14 @@ class Decoder {
   StepShape arrange(const pl_batch& batch);
   bool may_begin_layer(const Step& step, int index, const int32_t* cancel);
   void compute(Step& step, const pl_batch& batch, const int32_t* cancel);
+  void draft(Step& step, const pl_batch& batch);
 
   pl_pool& pool_;
   const pl_model& model_;
   const pl_limits limits_;
   AttentionKinds kinds_;
   KvCache cache_;
+  StateStore states_;
   std::vector<Region> regions_;
   SharedScratch shared_;
   std::vector<WorkerScratch> workers_;

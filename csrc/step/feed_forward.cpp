@@ -3,6 +3,7 @@
 // Its phases: the router, together with the shared MLP's gate and up, which need no routing; the experts' gate and up;
 // and all the down matrices. A dense layer has only a shared MLP, and no router phase.
 #include "kernels/router.h"
+#include "kernels/rows.h"
 #include "runtime/guard.h"
 #include "step/projection.h"
 
@@ -16,11 +17,19 @@ Job gate_and_up(const pl_mlp& mlp, const Inputs& inputs, Rows out) {
   return job;
 }
 
+// One row of weights is too little for a matmul, so this reads the layer's input from the residual stream.
+float shared_weight(const Step& step, const pl_feed_forward& layer, int row) {
+  const pl_model& model = step.model;
+  rms_norm(step.rows.residual[row], layer.norm, model.width, model.epsilon, step.mine.row);
+  return sigmoid(splat(dot(step.mine.row, layer.shared_gate, model.width)))[0];
+}
+
 void choose_all_experts(Step& step, const pl_feed_forward& layer) {
   const int experts = layer.router->rows;
   const Span rows = step.my_part(step.live_rows);
   for (int row = rows.begin; row < rows.end; row++) {
     if (!step.do_row_work(experts * layer.used)) continue;
+    if (layer.shared_gate) step.rows.shared_weights[row] = shared_weight(step, layer, row);
     memcpy(step.mine.row, step.shared.router_logits[row], round_up(experts, kLanes) * sizeof(float));
     const Segment& segment = step.segment_of(row);
     choose_experts(layer, segment.tokens[row - segment.row], step.mine.row, step.mine.spare_row,
@@ -140,7 +149,9 @@ void project_down(Step& step, const pl_feed_forward& layer) {
 
   Projection down(step, PL_PHASE_DOWN);
   if (layer.shared.down) {
-    down.add_groups(Projection::job(Job::kAccumulate, layer.shared.down, shared_inputs, out), step.live_rows);
+    Job job = Projection::job(Job::kAccumulate, layer.shared.down, shared_inputs, out);
+    if (layer.shared_gate) job.factors = step.rows.shared_weights;
+    down.add_groups(job, step.live_rows);
   }
   if (layer.router) {
     add_expert_jobs(step, layer, Projection::job(Job::kAccumulate, layer.routed.down, routed_inputs, out), down);

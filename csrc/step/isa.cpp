@@ -19,6 +19,7 @@ int64_t panel_bytes(int type, int columns) {
 void measure(const pl_model* model, const pl_limits* limits, pl_sizes* sizes) {
   AttentionKinds kinds(*model, *limits, 1);
   KvCache(*model, *limits, kinds).measure(*sizes);
+  sizes->state = StateStore(*model, *limits, kinds).buffer_bytes();
 
   SharedScratch shared;
   Arena shared_arena(nullptr);
@@ -52,6 +53,12 @@ void transfer(pl_decoder* decoder, int pool, int page, int first, int count, uin
   unwrap(decoder).cache().transfer(pool, page, first, count, saved, restore);
 }
 
+void discard_state(pl_decoder* decoder, int buffer) { unwrap(decoder).states().discard(buffer); }
+
+void transfer_state(pl_decoder* decoder, int buffer, int logged, uint8_t* saved, int restore) {
+  unwrap(decoder).states().transfer(buffer, logged, saved, restore);
+}
+
 int64_t progress(pl_decoder* decoder) { return unwrap(decoder).progress(); }
 
 pl_tally* tallies(pl_decoder* decoder, int worker) { return unwrap(decoder).tallies(worker); }
@@ -59,8 +66,8 @@ pl_tally* tallies(pl_decoder* decoder, int worker) { return unwrap(decoder).tall
 }  // namespace
 
 extern const pl_isa kIsa = {
-    PL_NAME(PL_ISA), kLanes,       panel_bytes, load_matrix, measure, create, destroy,       step,
-    copy_page,       discard_page, transfer,    progress,    tallies, probe,  single_matmul,
+    PL_NAME(PL_ISA), kLanes,   panel_bytes,   load_matrix,    measure,  create,  destroy, step,          copy_page,
+    discard_page,    transfer, discard_state, transfer_state, progress, tallies, probe,   single_matmul,
 };
 
 }  // namespace pl::PL_ISA

@@ -12,12 +12,21 @@ KvCache::KvCache(const pl_model& model, const pl_limits& limits, const Attention
       parts_[pool].push_back({share, pool, 0});
     }
   }
+  if (model.layer_count > model.trunk_layers) add_hidden_part();
   for (int pool = 0; pool < PL_KV_POOLS; pool++) {
     for (Part& part : parts_[pool]) {
       part.offset = shard_bytes_[pool];
       shard_bytes_[pool] += part.heads / shards_ * part.position_bytes * PL_PAGE_TOKENS;
     }
   }
+}
+
+// It is cut as the first draft head's KV is, so it divides among the nodes if that does.
+void KvCache::add_hidden_part() {
+  hidden_pool_ = part(model_.trunk_layers, PL_WINDOW_POOL).heads ? PL_WINDOW_POOL : PL_FULL_POOL;
+  const int pieces = part(model_.trunk_layers, hidden_pool_).heads;
+  const size_t bytes = round_up(ceil_div(model_.width, pieces), kSubBlock) * sizeof(uint16_t);
+  parts_[hidden_pool_].push_back({{pieces, bytes}, hidden_pool_, 0});
 }
 
 bool KvCache::allocate(pl_pool& workers) {
@@ -49,14 +58,18 @@ void KvCache::discard_page(int pool, int page) {
 void KvCache::transfer(int pool, int page, int first, int count, uint8_t* saved, bool restore) {
   const size_t position_bytes = shard_bytes_[pool] * shards_ / PL_PAGE_TOKENS;
   size_t offset_in_position = 0;
-  for (int index = 0; index < model_.layer_count; index++) {
-    const pl_layer& layer = model_.layers[index];
+  for (int index = 0; index < int(parts_[pool].size()); index++) {
     const Part& part = parts_[pool][index];
     for (int kv_head = 0; kv_head < part.heads; kv_head++) {
       uint8_t* const in_page = head(part, page, kv_head);
       for (int i = 0; i < count; i++) {
         uint8_t* const row = saved + i * position_bytes + offset_in_position;
-        kinds_.of(layer).transfer(layer, pool, in_page, first + i, row, restore);
+        if (index < model_.layer_count) {
+          kinds_.of(model_.layers[index]).transfer(model_.layers[index], pool, in_page, first + i, row, restore);
+        } else {
+          uint8_t* const hidden = in_page + (first + i) * part.position_bytes;
+          memcpy(restore ? hidden : row, restore ? row : hidden, part.position_bytes);
+        }
       }
       offset_in_position += part.position_bytes;
     }

@@ -7,6 +7,8 @@
 // - If the KV heads of every layer divide among the nodes, each page is cut into one shard for each node, which holds
 //   that node's heads.
 // - Otherwise a page is a single shard, and page p lies on node p % nodes.
+//
+// With draft heads, the pool of the first one has one more part after all layers, for the trunk's hidden states.
 #pragma once
 
 #include "runtime/pool.h"
@@ -28,6 +30,7 @@ class KvCache {
 
   bool by_head() const { return shards_ == nodes_; }
   const Part& part(int layer, int pool) const { return parts_[pool][layer]; }
+  const Part& hidden_part() const { return parts_[hidden_pool_].back(); }
 
   // Where one KV head's keys and values start within a page.
   uint8_t* head(const Part& part, int page, int head) const {
@@ -41,6 +44,7 @@ class KvCache {
   void transfer(int pool, int page, int first, int count, uint8_t* saved, bool restore);
 
  private:
+  void add_hidden_part();
   int node_of(int page, int shard) const { return by_head() ? shard : page % nodes_; }
   uint8_t* shard(int pool, int page, int shard) const {
     const size_t index_on_node = by_head() ? page : page / nodes_;
@@ -51,6 +55,7 @@ class KvCache {
   const AttentionKinds& kinds_;
   int nodes_;
   int shards_;  // of a page
+  int hidden_pool_ = 0;
   int pages_[PL_KV_POOLS];
   size_t shard_bytes_[PL_KV_POOLS] = {};
   std::vector<Part> parts_[PL_KV_POOLS];      // by layer

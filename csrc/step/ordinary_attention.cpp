@@ -24,8 +24,9 @@ OrdinaryAttention::OrdinaryAttention(const pl_model& model, const pl_limits& lim
     extents_.kv_heads = max(extents_.kv_heads, layer.kv_heads);
     extents_.key_size = max(extents_.key_size, layout_of(layer).key_size());
     extents_.value_size = max(extents_.value_size, layout_of(layer).value_size());
-    // In either case a result could land on a query that another worker has yet to read.
-    if (layer.value_size != layer.head_size || layer.norms_span_heads) results_replace_queries_ = false;
+    // In these cases a result could land on a query that another worker has yet to read.
+    if (layer.value_size != layer.head_size || layer.norms_span_heads || layer.gates_in_q)
+      results_replace_queries_ = false;
     if (layer.indexer.blocks) cover_indexer(layer.indexer);
   });
 }

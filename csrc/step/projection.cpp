@@ -35,9 +35,11 @@ void Projection::add(const Job& job) {
 }
 
 void Projection::add_groups(Job job, int rows) {
+  const float* const factors = job.factors;
   job.group_size = job.inputs->group_size;
   for (job.first = 0; job.first < rows; job.first += job.group_size) {
     job.tokens = min(job.group_size, rows - job.first);
+    if (factors) job.factors = factors + job.first;
     add(job);
   }
 }

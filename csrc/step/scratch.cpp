@@ -39,6 +39,9 @@ struct Extents {
       cover(kinds.of(layer).matmul_needs(layer));
       cover(layer.feed_forward);
     }
+    for (int index = 0; index < model.layer_count - model.trunk_layers; index++) {
+      cover(MatmulNeeds{{model.draft_heads[index].join, model.draft_heads[index].output}, 1});
+    }
   }
 
   static int rows_of(const pl_matrix* matrix) { return matrix ? matrix->rows : 0; }
@@ -83,6 +86,7 @@ void lay_out_rows(Arena& arena, size_t tokens, const pl_model& model, const Exte
   lay_out_inputs(arena, tokens * extents.used, extents.routed_inputs, rows.routed_inputs);
   arena.take(rows.experts, tokens * extents.used);
   arena.take(rows.expert_weights, tokens * extents.used);
+  arena.take(rows.shared_weights, tokens);
 }
 
 void lay_out_matmuls(Arena& arena, const pl_limits& limits, const Extents& extents, WorkerScratch& scratch) {
@@ -121,6 +125,7 @@ void lay_out(const pl_model& model, const pl_limits& limits, const AttentionKind
   const size_t tokens = limits.tokens;
   arena.take(scratch.segments, 2 * limits.sequences);
   arena.take(scratch.segment_of_row, tokens);
+  arena.take(scratch.sequences, limits.sequences);
   lay_out_rows(arena, tokens, model, extents, scratch.rows);
   arena.take(scratch.router_logits, tokens, extents.experts);
   arena.take(scratch.hidden, tokens, extents.hidden);

@@ -32,11 +32,13 @@ struct RowBuffers {
   InputBuffers routed_inputs;  // of the experts' down matrices, for each (token, expert) pair
   int32_t* experts;            // [token][used]
   float* expert_weights;       // the same
+  float* shared_weights;       // for each token, if the shared MLP has a gate
 };
 
 struct SharedScratch {
   Segment* segments;
   int32_t* segment_of_row;
+  SequenceRows* sequences;
   RowBuffers rows;
 
   // The results of matmuls.

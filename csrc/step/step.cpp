@@ -7,9 +7,7 @@
 #include "step/streams.h"
 
 namespace pl::PL_ISA {
-namespace {
 
-// `values` is the whole row.
 void quantize_piece(const float* values, int row, Span columns, const Inputs& inputs) {
   for (const InputKind kind : {kFloatInput, kBlock32Input, kBlock256Input}) {
     if (!inputs.data[kind]) continue;
@@ -17,12 +15,11 @@ void quantize_piece(const float* values, int row, Span columns, const Inputs& in
   }
 }
 
-}  // namespace
-
-Step::Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch* all_scratch,
-           Worker& worker, StepShape shape, bool timed)
+Step::Step(const pl_model& model, const KvCache& cache, const StateStore& states, const SharedScratch& shared,
+           const WorkerScratch* all_scratch, Worker& worker, StepShape shape, bool timed)
     : model(model),
       cache(cache),
+      states(states),
       shared(shared),
       all_scratch(all_scratch),
       mine(all_scratch[worker.id]),
@@ -34,6 +31,12 @@ Step::Step(const pl_model& model, const KvCache& cache, const SharedScratch& sha
       live_segments(shape.segments),
       timed_(timed) {
   nanoseconds_since_mark();
+}
+
+void Step::fill_rope_tables(int row) const {
+  for (int i = 0; i < model.rope_count; i++) {
+    rope_table(model.ropes[i], position_of(row), rows.rope[row] + i * PL_MAX_HEAD_SIZE);
+  }
 }
 
 void Step::rotate(int rope, int row, float* elements) const {
@@ -54,16 +57,17 @@ void Step::begin_layer(int layer_index, const Inputs& inputs) {
   const pl_layer& layer = model.layers[layer_index];
   const bool first = layer_index == 0;
   if (!first || model.streams) wait_for_team();
-  const float* const post_norm = first ? nullptr : model.layers[layer_index - 1].feed_forward.post_norm;
+  const bool follows_layer = layer_index > shape.first_layer;
+  const float* const post_norm = follows_layer ? model.layers[layer_index - 1].feed_forward.post_norm : nullptr;
   normalize({post_norm, layer.attention_connection, layer.attention_norm, first}, inputs);
 }
 
 int Step::query_rows(int layer_index) const {
-  return layer_index + 1 == model.layer_count ? shape.output_rows : shape.rows;
+  return layer_index == shape.pruned_layer ? shape.output_rows : shape.rows;
 }
 
 void Step::drop_unneeded_rows(int layer_index) {
-  if (layer_index + 1 < model.layer_count) return;
+  if (layer_index != shape.pruned_layer) return;
   live_rows = shape.output_rows;
   live_segments = shape.output_segments;
 }

@@ -9,6 +9,7 @@
 #include "plan/attention_plan.h"
 #include "step/kv_cache.h"
 #include "step/scratch.h"
+#include "step/state_store.h"
 
 namespace pl::PL_ISA {
 
@@ -22,11 +23,12 @@ struct Junction {
 
 class Step {
  public:
-  Step(const pl_model& model, const KvCache& cache, const SharedScratch& shared, const WorkerScratch* all_scratch,
-       Worker& worker, StepShape shape, bool timed);
+  Step(const pl_model& model, const KvCache& cache, const StateStore& states, const SharedScratch& shared,
+       const WorkerScratch* all_scratch, Worker& worker, StepShape shape, bool timed);
 
   const pl_model& model;
   const KvCache& cache;
+  const StateStore& states;
   const SharedScratch& shared;
   const WorkerScratch* const all_scratch;  // by worker id
   const WorkerScratch& mine;
@@ -45,6 +47,7 @@ class Step {
   const Segment& segment_of(int row) const { return shared.segments[shared.segment_of_row[row]]; }
   int position_of(int row) const { return segment_of(row).position + row - segment_of(row).row; }
 
+  void fill_rope_tables(int row) const;
   // Applies one of the model's ropes, at a row's position.
   void rotate(int rope, int row, float* elements) const;
   const float* rope_table_of(int rope, int row) const { return rows.rope[row] + rope * PL_MAX_HEAD_SIZE; }
@@ -112,6 +115,9 @@ class Step {
   Clock::time_point mark_;
   int last_phase_ = PL_PHASE_ROWS;
 };
+
+// Quantizes some superblocks of a token's inputs. `values` is the whole row.
+void quantize_piece(const float* values, int row, Span columns, const Inputs& inputs);
 
 // The second block of a layer; AttentionKind::run() is the first. Each starts by waiting for the phase before it, and
 // leaves its result in shared.block_output without waiting.

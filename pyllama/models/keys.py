@@ -55,6 +55,9 @@ class Keys:
             raise self.wrong(name, value, "a string")
         return value
 
+    def unchecked(self, name: str) -> object:
+        return self._value(name, None)
+
     def integers(self, name: str, default: int | None = None, *, low: int = 1, high: int = MAX_INTEGER) -> list[int]:
         """One integer for each layer."""
         return self._per_layer(name, default, lambda value: self._integer(name, value, low, high))

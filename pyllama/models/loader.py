@@ -136,7 +136,8 @@ def _read_indices(file: int, table: IndexTable) -> NDArray[np.int32]:
 def _read_vector(file: int, vector: Vector) -> NDArray[np.float32]:
     tensor = vector.tensor
     data = _read_whole(file, tensor)
-    values = gguf.dequantize(np.frombuffer(data, np.uint8), tensor.type).reshape(vector.experts, -1)
+    values = gguf.dequantize(np.frombuffer(data, np.uint8), tensor.type)
+    values = values.reshape(tensor.shape).T if vector.transposed else values.reshape(vector.experts, -1)
     values = values[:, vector.first : vector.first + vector.size]
     if not np.isfinite(values).all():
         raise _not_finite(tensor, "")

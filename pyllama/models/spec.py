@@ -36,10 +36,11 @@ class Vector:
     tensor: TensorInfo
     first: int
     size: int
+    transposed: bool = False  # its rows are the tensor's columns
 
     @property
     def experts(self) -> int:
-        return self.tensor.shape[0] if len(self.tensor.shape) == 2 else 1
+        return self.tensor.shape[self.transposed] if len(self.tensor.shape) == 2 else 1
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class Attention:
     sinks: Vector | None  # for each head, one more score in its softmax, which has no value
     output_scale: float
     indexer: BlockIndexer | None = None
+    gates_in_q: bool = False  # in place of `gate`: in `q`, each head's query is followed by a gate for each element
 
     @property
     def matrices(self) -> tuple[Matrix | None, ...]:
@@ -212,8 +214,39 @@ class CompressedAttention:
         return self.compress_q, self.q, self.kv, self.group_output, self.output, *indexer, *compressors
 
 
+@dataclass(frozen=True)
+class Recurrence:
+    """A gated delta net in the place of attention: no KV, but a square matrix of state for each value head.
+
+    q, k and v pass through a short convolution over the tokens. The gate z multiplies a head's result after its norm.
+    """
+
+    kind: ClassVar[str] = "recurrent"
+    window: ClassVar[int] = 0
+    post_norm: ClassVar[None] = None
+
+    norm: Vector
+    key_heads: int
+    value_heads: int
+    head_size: int
+    tiled: bool  # value head h goes with key head h % key_heads; else each key head's are neighbours
+    qkv: Matrix  # all q, all k, all v; without `gate`, for each key head its q, k, v and z
+    gate: Matrix | None
+    beta: Matrix  # gives b, whose sigmoid is the strength of an update; without `alpha`, for each key head b and then a
+    alpha: Matrix | None  # gives a. The state decays by exp(decay * softplus(a + decay_bias))
+    conv: Vector  # a row for each tap, the last of which meets the token itself
+    decay: Vector
+    decay_bias: Vector
+    head_norm: Vector
+    output: Matrix
+
+    @property
+    def matrices(self) -> tuple[Matrix | None, ...]:
+        return self.qkv, self.gate, self.beta, self.alpha, self.output
+
+
 # Every kind has `kind`, `norm`, `post_norm`, `window` and `matrices`. Only the kind's own code reads the rest.
-AnyAttention = Attention | LatentAttention | CompressedAttention
+AnyAttention = Attention | LatentAttention | CompressedAttention | Recurrence
 
 
 class Activation(IntEnum):
@@ -263,6 +296,7 @@ class FeedForward:
     router: Router | None
     routed: Mlp | None
     post_norm: Vector | None
+    shared_gate: Vector | None = None  # the sigmoid of its product with the input scales the result of `shared`
 
 
 @dataclass(frozen=True)
@@ -293,6 +327,19 @@ class Layer:
 
 
 @dataclass(frozen=True)
+class DraftHead:
+    """An MTP head: from a token and the hidden state of the position before it, it predicts the next token."""
+
+    embedding: Matrix
+    token_norm: Vector
+    hidden_norm: Vector
+    join: Matrix  # reads the normalized embedding, and then the normalized hidden state
+    layer: Layer
+    output_norm: Vector
+    output: Matrix
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     architecture: str
     width: int
@@ -307,4 +354,6 @@ class ModelSpec:
     output_norm: Vector
     output: Matrix  # equal to `embedding` when the two are tied
     streams: Streams | None = None
+    draft_heads: tuple[DraftHead, ...] = ()  # those in use
+    hidden_after_norm: bool = False  # they read the trunk's hidden state, and each other's, after its final norm
     warnings: tuple[str, ...] = ()  # about a file that runs, but not quite as its model was meant to

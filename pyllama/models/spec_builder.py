@@ -28,6 +28,7 @@ class Mixture:
     scale: float = 1.0
     selection_bias: bool = False
     shared_expert: bool = False
+    shared_gate: bool = False
 
     @classmethod
     def from_keys(cls, keys: Keys, *, shared_expert: bool, default_gating: Gating = Gating.SIGMOID) -> "Mixture":
@@ -52,18 +53,23 @@ def read_clamps(keys: Keys, name: str) -> list[float]:
 class SpecBuilder:
     """Reads and checks the keys and tensors that architectures share."""
 
-    def __init__(self, file: ModelFile, architecture: str) -> None:
+    def __init__(self, file: ModelFile, architecture: str, *, draft_blocks: bool = False) -> None:
+        """With `draft_blocks`, its layers are the blocks after the trunk's."""
         self._path = file.path
-        self._architecture = architecture
+        self.architecture = architecture
+        self.reads_draft_blocks = draft_blocks
         self.keys = keys = Keys(file, architecture)
         self.tensors = Tensors(file)
-        if keys.layers == 0 or (keys.layers < keys.blocks and not self.tensors.has_block(0)):
-            raise unsupported(file.path, "it holds only the draft blocks of a model, which cannot be served alone")
+        self.layers = range(keys.layers, keys.blocks) if draft_blocks else range(keys.layers)
+        if draft_blocks:
+            keys.layers = keys.blocks
+        elif keys.layers == 0 or (keys.layers < keys.blocks and not self.tensors.has_block(0)):
+            cause = "it holds only the draft blocks of a model, which cannot be served alone but may be given with -md"
+            raise unsupported(file.path, cause)
         tokens = file.metadata.get("tokenizer.ggml.tokens")
         if not isinstance(tokens, list) or not tokens:
             raise damaged(file.path, "the key tokenizer.ggml.tokens is missing or is no list of tokens")
         self.vocabulary = len(tokens)
-        self.layers = range(keys.layers)
         self.width = keys.integer("embedding_length")
         self._context = keys.integer("context_length")
         self.scaling = read_scaling(keys, self._context)
@@ -88,13 +94,15 @@ class SpecBuilder:
     ) -> FeedForward:
         """`mixture` is None if the architecture has only dense layers. `norm` names the norm of the input."""
         tensors, block = self.tensors, f"blk.{layer}"
-        shared = router = routed = None
+        shared = router = routed = shared_gate = None
         # Looking for the experts as well makes the complaint about a lost router name the router.
         if mixture and (f"{block}.ffn_gate_inp" in tensors or f"{block}.ffn_down_exps" in tensors):
             router = self._router(block, mixture)
             routed = self._experts(layer, router.weights.rows, routed_clamp)
             if mixture.shared_expert:
                 shared = self._mlp(layer, "_shexp", "expert_shared_feed_forward_length", shared_clamp)
+            if mixture.shared_gate:
+                shared_gate = tensors.single_row(f"{block}.ffn_gate_inp_shexp", self.width)
         else:
             shared = self._mlp(layer, "", "feed_forward_length", shared_clamp)
         return FeedForward(
@@ -103,6 +111,7 @@ class SpecBuilder:
             router=router,
             routed=routed and replace(routed, activation=activation),
             post_norm=tensors.vector(f"{block}.post_ffw_norm", self.width) if post_norm else None,
+            shared_gate=shared_gate,
         )
 
     def model(
@@ -116,7 +125,7 @@ class SpecBuilder:
         tensors, shape = self.tensors, (self.vocabulary, self.width)
         embedding = tensors.table("token_embd", *shape)
         spec = ModelSpec(
-            architecture=self._architecture,
+            architecture=self.architecture,
             width=self.width,
             vocabulary=self.vocabulary,
             trained_context=self._context,

@@ -41,7 +41,14 @@ class Tensors:
         return tensor.shape[-1]
 
     def vector(self, name: str, size: int, suffix: str = "weight") -> Vector:
-        return Vector(self._take(f"{name}.{suffix}", (size,)), 0, size)
+        return Vector(self._take(f"{name}.{suffix}" if suffix else name, (size,)), 0, size)
+
+    def single_row(self, name: str, size: int) -> Vector:
+        """A matrix of one row, which a file may store as a vector."""
+        return self.vectors(name, 1, size) if len(self._find(f"{name}.weight").shape) == 2 else self.vector(name, size)
+
+    def columns(self, name: str, count: int, size: int) -> Vector:
+        return Vector(self._take(f"{name}.weight", (size, count)), 0, size, transposed=True)
 
     def vectors(self, name: str, count: int, size: int) -> Vector:
         return Vector(self._take(f"{name}.weight", (count, size)), 0, size)

@@ -8,6 +8,7 @@ cdef extern from "api.h" nogil:
         PL_MAX_INDEXER_HEADS, PL_MAX_EXPERT_GROUPS, PL_SILU, PL_EARLY_CLAMP_SILU, PL_OAI, PL_SOFTMAX, PL_SIGMOID, PL_SQRT_SOFTPLUS
         PL_ORDINARY_ATTENTION, PL_LATENT_ATTENTION, PL_MAX_LATENT_SIZE
         PL_COMPRESSED_ATTENTION, PL_MAX_HEAD_GROUPS, PL_MAX_SUMMARY_RATIO, PL_MAX_STREAMS, PL_STREAM_PIECE
+        PL_RECURRENCE, PL_MAX_CONV_SIZE, PL_STATE_LOG
 
     ctypedef struct pl_worker_spec:
         int32_t cpu, node, group, teams
@@ -51,7 +52,7 @@ cdef extern from "api.h" nogil:
         const float *q_norm
         const float *k_norm
         const float *sinks
-        int32_t heads, kv_heads, window, head_size, value_size, norms_span_heads, rope
+        int32_t heads, kv_heads, window, head_size, value_size, norms_span_heads, rope, gates_in_q
         float score_scale, output_scale
         const pl_matrix *q
         const pl_matrix *k
@@ -102,6 +103,18 @@ cdef extern from "api.h" nogil:
         pl_compressor compressor, index_compressor
         pl_indexer indexer
 
+    ctypedef struct pl_recurrence:
+        int32_t key_heads, value_heads, head_size, conv_size, tiled, conv_stride
+        const pl_matrix *qkv
+        const pl_matrix *gate
+        const pl_matrix *beta
+        const pl_matrix *alpha
+        const pl_matrix *output
+        const float *conv
+        const float *decay
+        const float *decay_bias
+        const float *norm
+
     ctypedef struct pl_hyper_connection:
         const pl_matrix *weights
         const float *scales
@@ -118,6 +131,7 @@ cdef extern from "api.h" nogil:
         const float *norm
         const float *post_norm
         const float *selection_bias
+        const float *shared_gate
         pl_mlp shared, routed
         const pl_matrix* router
         const int32_t* token_experts
@@ -131,11 +145,20 @@ cdef extern from "api.h" nogil:
         pl_attention attention
         pl_latent_attention latent
         pl_compressed_attention compressed
+        pl_recurrence recurrence
         pl_feed_forward feed_forward
         pl_hyper_connection attention_connection, feed_forward_connection
 
+    ctypedef struct pl_draft_head:
+        const pl_matrix *embedding
+        const pl_matrix *join
+        const pl_matrix *output
+        const float *token_norm
+        const float *hidden_norm
+        const float *output_norm
+
     ctypedef struct pl_model:
-        int32_t width, nodes, layer_count, rope_count, panel_rows
+        int32_t width, nodes, trunk_layers, layer_count, rope_count, panel_rows
         float epsilon, embedding_scale, residual_scale, logit_scale
         const pl_matrix *embedding
         const pl_matrix *output
@@ -145,26 +168,34 @@ cdef extern from "api.h" nogil:
         int32_t streams, sinkhorn_rounds
         float stream_epsilon
         pl_hyper_connection output_connection
+        const pl_draft_head* draft_heads
+        int32_t hidden_after_norm
 
     ctypedef struct pl_limits:
-        int32_t tokens, sequences, context, key_type, value_type
+        int32_t tokens, sequences, context, key_type, value_type, states
         int32_t pages[PL_KV_POOLS]
 
     ctypedef struct pl_sizes:
-        int64_t shared_scratch, worker_scratch
+        int64_t shared_scratch, worker_scratch, state
         int64_t page[PL_KV_POOLS]
         int32_t kv_by_head
+
+    ctypedef struct pl_state:
+        int32_t buffer, position
 
     ctypedef struct pl_sequence:
         const int32_t* tokens
         int32_t count, position, outputs
         const int32_t* pages[PL_KV_POOLS]
+        pl_state state
+        const pl_state* new_states
+        int32_t new_state_count
 
     ctypedef struct pl_batch:
         const pl_sequence* sequences
         int32_t count, team
         float* logits
-        int32_t logits_stride, timed, hidden, rehearsal
+        int32_t logits_stride, timed, hidden, draft_head, rehearsal
 
     ctypedef struct pl_tally:
         int64_t busy_ns, wait_ns, bytes, operations, barriers, cost
@@ -186,6 +217,8 @@ cdef extern from "api.h" nogil:
         void (*copy_page)(pl_decoder*, int, int, int) noexcept nogil
         void (*discard_page)(pl_decoder*, int, int) noexcept nogil
         void (*transfer)(pl_decoder*, int, int, int, int, uint8_t*, int) noexcept nogil
+        void (*discard_state)(pl_decoder*, int) noexcept nogil
+        void (*transfer_state)(pl_decoder*, int, int, uint8_t*, int) noexcept nogil
         int64_t (*progress)(pl_decoder*) noexcept nogil
         pl_tally* (*tallies)(pl_decoder*, int) noexcept nogil
         double (*probe)(pl_pool*, const pl_probe*) noexcept nogil

@@ -3,30 +3,39 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pyllama.native.limits import Limits
+from pyllama.native.limits import Limits, Sizes
 from pyllama.native.model import Model
 from pyllama.native.runtime import Flag
 
 PHASES: tuple[str, ...]
 TALLIES: tuple[str, ...]
+STATE_LOG: int  # tokens after a state's position whose inputs its buffer keeps
 
-def measure(model: Model, limits: Limits) -> tuple[int, int, tuple[int, int], bool]:
-    """Bytes of shared scratch, of each worker's scratch and of a page in each pool; whether KV is split by head."""
+_Tables = Sequence[NDArray[np.int32]]
+
+def measure(model: Model, limits: Limits) -> Sizes: ...
 
 class Decoder:
     model: Model
     page_bytes: tuple[int, int]  # 0 for a pool that no layer uses
+    state_bytes: int
     cancel: Flag
     timed: bool
     def __init__(self, model: Model, limits: Limits) -> None: ...
     def step(
         self,
-        sequences: Sequence[tuple[Sequence[int], int, int, Sequence[NDArray[np.int32]]]],
+        sequences: Sequence[
+            tuple[Sequence[int], int, int, _Tables] | tuple[Sequence[int], int, int, _Tables, Sequence[tuple[int, int]]]
+        ],
         team: int,
         hidden: bool = False,
         rehearsed_layer: int | None = None,
+        draft_head: int | None = None,
     ) -> NDArray[np.float32] | None:
         """Compute (tokens, first position, how many of the last get logits, page table of each pool) of each sequence.
+
+        With recurrent layers a fifth item lists states, as (buffer, position): the one to read, which is (-1, 0) at the
+        start, and then those to write. A draft head computes in the place of the trunk, and needs no states.
 
         Returns the logits (with `hidden`, the final norm's rows), or None if `cancel` cut the step short.
         A rehearsal computes nothing: it only adds to the tallies what each worker would do in one layer. The number
@@ -37,6 +46,10 @@ class Decoder:
     def read_page(self, pool: int, page: int, first: int, count: int) -> bytearray:
         """For each position, layer and KV head: K, then V, as rows of a GGUF tensor. The same on every CPU."""
     def write_page(self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
+    def discard_state(self, buffer: int) -> None: ...
+    def read_state(self, buffer: int, logged: int) -> bytearray:
+        """With the first entries of its log, and zeros for the rest. The same on every CPU."""
+    def write_state(self, buffer: int, logged: int, saved: bytes | bytearray) -> None: ...
     @property
     def progress(self) -> int:
         """Layers begun so far, over all steps. Any thread may read it, to tell a stall from a long step."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 FULL, WINDOW = 0, 1  # the two pools of KV pages
+STATE = 2  # the buffers of recurrent state, which are counted and handed out as a third kind of page
 DECODE, PREFILL = 0, 1  # the two teams of workers
 
 
@@ -14,3 +15,15 @@ class Limits:
     key_type: str
     value_type: str
     pages: tuple[int, int]  # in each pool
+    states: int = 0  # buffers for the recurrent layers
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes, and over all nodes: what a decoder with some limits takes."""
+
+    shared_scratch: int
+    worker_scratch: int
+    page_bytes: tuple[int, int]  # 0 for a pool that no layer uses
+    state_bytes: int  # of one buffer; 0 if no layer is recurrent
+    kv_by_head: bool  # else whole pages are dealt to the nodes

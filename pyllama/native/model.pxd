@@ -9,6 +9,7 @@ cdef class Model:
     cdef pl_model description
     cdef deque[pl_matrix] descriptions  # of `matrices`; a deque never moves them
     cdef vector[pl_layer] layers
+    cdef vector[pl_draft_head] draft_heads
     cdef vector[pl_rope] ropes
     cdef dict matrix_indices, rope_indices
     cdef list shares, referenced

@@ -24,8 +24,10 @@ cdef int require(bint condition, str what) except -1:
 
 
 include "compressed_attention.pxi"
+include "draft_heads.pxi"
 include "latent_attention.pxi"
 include "ordinary_attention.pxi"
+include "recurrence.pxi"
 include "streams.pxi"
 
 
@@ -50,10 +52,14 @@ cdef class Model:
         model.output_norm = self.add_vector(spec.output_norm, model.width)
         model.output = self.add_matrix(spec.output, 1, self.vocabulary, model.width)
         require(model.embedding and model.output and model.output_norm and self.layers.size(), "list of parts")
+        model.trunk_layers = self.layers.size()
+        describe_draft_heads(self, spec)
+        require(not (self.window and any([layer.attention.kind == "recurrent" for layer in spec.layers])), "window")
         model.layers, model.layer_count = self.layers.data(), self.layers.size()
         model.ropes, model.rope_count = self.ropes.data(), self.ropes.size()
 
-        routed = [layer.feed_forward.routed for layer in spec.layers if file_backed and layer.feed_forward.routed]
+        layers = [*spec.layers, *[head.layer for head in spec.draft_heads]]
+        routed = [layer.feed_forward.routed for layer in layers if file_backed and layer.feed_forward.routed]
         self.file_backed = frozenset([self.matrix_indices[m] for mlp in routed for m in (mlp.gate, mlp.up, mlp.down)])
         require(self.file_backed.isdisjoint([self.matrix_indices[spec.embedding]]), "embedding")
         self.unmapped = set(self.file_backed)
@@ -142,6 +148,9 @@ cdef class Model:
         elif attention.kind == "compressed":
             described.kind = PL_COMPRESSED_ATTENTION
             described.compressed = describe_compressed_attention(self, attention)
+        elif attention.kind == "recurrent":
+            described.kind = PL_RECURRENCE
+            described.recurrence = describe_recurrence(self, attention)
         else:
             require(False, "kind of attention")
         described.feed_forward = self.describe_feed_forward(layer.feed_forward)
@@ -178,6 +187,8 @@ cdef class Model:
             require(0 < f.groups_used <= f.groups <= PL_MAX_EXPERT_GROUPS and experts % f.groups == 0, "grouping")
             require(0 < f.used <= experts // f.groups * f.groups_used, "number of experts used")
             f.token_experts = self.add_indices(router.token_experts, self.vocabulary, f.used, experts)
+        f.shared_gate = self.add_vector(layer.shared_gate, width)
+        require(not f.shared_gate or (f.router and f.shared.gate), "gate of the shared expert")
         require(f.norm and (f.router or f.shared.gate), "feed-forward part")
         return f
 

@@ -33,7 +33,9 @@ cdef pl_attention describe_ordinary_attention(Model model, attention) except *:
     require(not a.norms_span_heads or (a.q_norm != NULL and a.k_norm != NULL), "norm of queries and keys")
     a.sinks = model.add_vector(attention.sinks, a.heads)
     a.rope = model.add_rope(attention.rope, a.head_size)
-    a.q = model.add_matrix(attention.q, 1, a.heads * a.head_size, width)
+    a.gates_in_q = attention.gates_in_q
+    require(not a.gates_in_q or (a.value_size == a.head_size and not (attention.gate or a.norms_span_heads)), "gate")
+    a.q = model.add_matrix(attention.q, 1, (2 if a.gates_in_q else 1) * a.heads * a.head_size, width)
     per_head = attention.gate is not None and attention.gate.rows == a.heads
     a.gate = model.add_matrix(attention.gate, 1, a.heads if per_head else a.heads * a.value_size, width)
     a.k = model.add_matrix(attention.k, 1, a.kv_heads * a.head_size, width)

@@ -10,7 +10,7 @@ from gguf import GGUFReader
 
 from pyllama.modelfile import open_model
 from pyllama.models import describe
-from tests.support.engine import logits_of, make_decoder
+from tests.support.engine import States, logits_of, make_decoder
 from tests.support.records import F16_MEAN, QUANTIZED_MEAN
 from tests.support.reference import reference_logits
 from tests.support.tiny_models import CASES, VOCABULARY, write_model
@@ -21,6 +21,7 @@ MODELS = [("step35", Q.Q4_0, "q8_0"), ("afmoe", Q.Q8_0, "f16"), ("llama", Q.F16,
 MODELS += [("mimo2", Q.Q4_0, ("f16", "q8_0")), ("minimax-m2", Q.Q8_0, "q8_0"), ("gpt-oss", Q.MXFP4, "f16")]
 MODELS += [("minimax-m3", Q.Q8_0, "q8_0")]
 MODELS += [("deepseek2", Q.Q8_0, "q8_0"), ("glm-dsa-wide", Q.Q4_0, "f16"), ("deepseek4-wide", Q.Q8_0, "q8_0")]
+MODELS += [("qwen35moe", Q.Q8_0, "q8_0"), ("qwen3next-early", Q.Q4_0, "f16")]
 each_model = pytest.mark.parametrize(
     "model", [MODELS[0], *(pytest.param(model, marks=pytest.mark.heavy) for model in MODELS[1:])], ids=lambda m: m[0]
 )
@@ -49,7 +50,8 @@ def test_nodes(run, tiny_file, isa, model, nodes, threads):
     decoder = make_decoder(tiny_file(name, kind), isa=isa, kv=kv, threads=threads, nodes=nodes)
     tables = [np.arange(9, dtype=np.int32)[::-1].copy()] * 2
     cuts = [0, 1, 254, 255, 257, 511, 512, 513, 519, 560]
-    logits = [decoder.step([(TOKENS[a:b], a, b - a, tables)], a % 2) for a, b in itertools.pairwise(cuts)]
+    states = States()
+    logits = [decoder.step([states.entry(TOKENS[a:b], a, b - a, tables)], a % 2) for a, b in itertools.pairwise(cuts)]
     np.testing.assert_array_equal(np.concatenate(logits), run(model, isa))
 
 
@@ -92,14 +94,15 @@ def test_other_sequences_and_fewer_outputs(run, tiny_file, isa, model):
     decoder = make_decoder(tiny_file(name, kind), isa=isa, kv=kv, threads=3)
     tables = [[np.arange(9 * i, 9 * i + 9, dtype=np.int32)] * 2 for i in range(3)]
     done, rng = [0, 0, 0], np.random.default_rng(1)
+    states = [States(2 * i) for i in range(3)]
     while min(done) < 300:
         counts = {i: int(rng.choice([1, 1, 2, 5, 70])) for i in range(3) if done[i] < 300 and rng.random() < 0.7}
         batch = [
-            (TOKENS[done[i] : done[i] + n], done[i], int(rng.integers(min(n, 2) + 1)), tables[i])
+            states[i].entry(TOKENS[done[i] : done[i] + n], done[i], int(rng.integers(min(n, 2) + 1)), tables[i])
             for i, n in counts.items()
         ]
         if batch:
-            rows = [row for part, at, outputs, _ in batch for row in range(at + len(part) - outputs, at + len(part))]
+            rows = [row for part, at, outputs, *_ in batch for row in range(at + len(part) - outputs, at + len(part))]
             np.testing.assert_array_equal(decoder.step(batch, 0), run(model, isa)[rows])
         for i, count in counts.items():
             done[i] += count

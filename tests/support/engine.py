@@ -22,8 +22,23 @@ def make_decoder(path, *, isa=None, kv="f16", threads=2, nodes=1, tokens=512, co
     model.allocate(Pool(specs, [-1] * nodes, False))
     load_weights(model, None)
     key, value = (kv, kv) if isinstance(kv, str) else kv
-    limits = Limits(tokens=tokens, sequences=8, context=context, key_type=key, value_type=value, pages=(pages, pages))
+    limits = Limits(
+        tokens=tokens, sequences=8, context=context, key_type=key, value_type=value, pages=(pages, pages), states=16
+    )
     return Decoder(model, limits)
+
+
+class States:
+    """Gives a sequence's entry of a batch its states, which take turns in two buffers. Other models ignore them."""
+
+    def __init__(self, first_buffer=0):
+        self._buffers = [first_buffer, first_buffer + 1]
+        self._state = (-1, 0)
+
+    def entry(self, tokens, position, outputs, tables):
+        self._buffers.reverse()
+        read, self._state = self._state, (self._buffers[0], position + len(tokens))
+        return tokens, position, outputs, tables, [read, self._state]
 
 
 def logits_of(path, tokens, *, chunk=None, **options):
@@ -34,4 +49,5 @@ def logits_of(path, tokens, *, chunk=None, **options):
     rng = np.random.default_rng(chunk)
     tables = [rng.permutation(pages).astype(np.int32) for _ in range(2)]
     parts = [(tokens[at : at + chunk], at) for at in range(0, len(tokens), chunk)]
-    return np.concatenate([decoder.step([(part, at, len(part), tables)], 0) for part, at in parts])
+    states = States()
+    return np.concatenate([decoder.step([states.entry(part, at, len(part), tables)], 0) for part, at in parts])

@@ -31,6 +31,7 @@ SPARSE_MEAN, SPARSE_MEDIAN = 0.08, 0.01
 QUANTIZED = [(name, kind) for name in ("step35", "afmoe", "qwen3moe", "llama") for kind in (Q8_0, Q4_0)]
 QUANTIZED += [("gpt-oss", GGMLQuantizationType.MXFP4), ("mimo2", Q8_0), ("minimax-m2", Q8_0)]
 QUANTIZED += [("deepseek2", Q8_0), ("deepseek2", Q4_0)]
+QUANTIZED += [("qwen35moe", Q8_0), ("qwen3next", Q4_0)]
 RECORDED = [(name, F32) for name, case in CASES.items() if not case.twin] + QUANTIZED
 
 

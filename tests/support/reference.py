@@ -10,11 +10,37 @@ from pyllama.models.spec import Activation, Gating
 
 def reference_logits(spec, tokens):
     """The logits after each token, as (len(tokens), vocabulary)."""
+    return _project(spec.output, _norm(_trunk(spec, tokens), spec.output_norm, spec.epsilon)) / spec.logit_divisor
+
+
+def reference_drafts(spec, tokens, count):
+    """The logits of the draft heads for the next `count` tokens, each of which is the argmax of the row before."""
+    hidden = _trunk(spec, tokens[:-1])
+    hidden = _norm(hidden, spec.output_norm if spec.hidden_after_norm else None, spec.epsilon)
+    hidden, tokens, rows = np.concatenate([np.zeros_like(hidden[:1]), hidden]), list(tokens), []
+    for index in range(count):
+        head = spec.draft_heads[min(index, len(spec.draft_heads) - 1)]
+        halves = (_matrix(head.embedding)[tokens], head.token_norm), (hidden, head.hidden_norm)
+        joined = np.concatenate([_norm(x, norm, spec.epsilon) for x, norm in halves], axis=1)
+        y = _layers(spec, [head.layer], _project(head.join, joined), tokens)[-1:]
+        normalized = _norm(y, head.output_norm, spec.epsilon)
+        rows.append(_project(head.output, normalized)[0])
+        hidden = np.concatenate([hidden, normalized if spec.hidden_after_norm else y])
+        tokens.append(int(rows[-1].argmax()))
+    return np.array(rows)
+
+
+def _trunk(spec, tokens):
     x = spec.embedding_scale * _matrix(spec.embedding)[list(tokens)]
     if spec.streams:
         x = np.repeat(x[:, None], spec.streams.count, axis=1)
+    return _block_input(spec, spec.streams and spec.streams.output, _layers(spec, spec.layers, x, tokens))
+
+
+def _layers(spec, layers, x, tokens):
     kinds = {"ordinary": _attention, "latent": _LatentAttention(), "compressed": _compressed_attention}
-    for layer in spec.layers:
+    kinds["recurrent"] = _recurrence
+    for layer in layers:
         for half, compute, connection in (
             (layer.attention, kinds[layer.attention.kind], layer.attention_connection),
             (layer.feed_forward, functools.partial(_feed_forward, tokens), layer.feed_forward_connection),
@@ -22,8 +48,7 @@ def reference_logits(spec, tokens):
             y = compute(half, _norm(_block_input(spec, connection, x), half.norm, spec.epsilon), spec.epsilon)
             y = spec.residual_scale * _norm(y, half.post_norm, spec.epsilon)
             x = _mix_streams(spec, connection, x, y) if connection else x + y
-    x = _block_input(spec, spec.streams and spec.streams.output, x)
-    return _project(spec.output, _norm(x, spec.output_norm, spec.epsilon)) / spec.logit_divisor
+    return x
 
 
 def _connection_logits(spec, connection, streams):
@@ -56,7 +81,8 @@ def _read(tensor):
 
 
 def _vector(vector):
-    return _read(vector.tensor)[..., vector.first : vector.first + vector.size]
+    values = _read(vector.tensor)
+    return (values.T if vector.transposed else values)[..., vector.first : vector.first + vector.size]
 
 
 def _matrix(matrix):
@@ -123,7 +149,10 @@ def _chosen_blocks(a, u, epsilon):
 
 def _attention(a, u, epsilon):
     n = len(u)
-    q = _rotated_heads(a, _project(a.q, u), a.q_norm, epsilon)
+    q, gate = _project(a.q, u), a.gate and _project(a.gate, u)
+    if a.gates_in_q:
+        q, gate = np.moveaxis(q.reshape(n, a.heads, 2, -1), 2, 0)
+    q = _rotated_heads(a, q, a.q_norm, epsilon)
     k = _rotated_heads(a, _project(a.k, u), a.k_norm, epsilon)
     v = _project(a.v, u).reshape(n, -1, a.value_size)
     k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (k, v))
@@ -134,8 +163,8 @@ def _attention(a, u, epsilon):
         seen = seen & _chosen_blocks(a, u, epsilon)
     weights = _softmax(np.where(seen, scores, -np.inf), _vector(a.sinks)[:, None, None] if a.sinks else -np.inf)
     o = (weights @ v.transpose(1, 0, 2)).transpose(1, 0, 2)
-    if a.gate:
-        o = o * _sigmoid(_project(a.gate, u)).reshape(n, a.heads, -1)
+    if gate is not None:
+        o = o * _sigmoid(gate).reshape(n, a.heads, -1)
     return a.output_scale * _project(a.output, o.reshape(n, -1))
 
 
@@ -209,6 +238,32 @@ def _compressed_attention(a, u, epsilon):
     return _project(a.output, groups.swapaxes(0, 1).reshape(n, -1))
 
 
+def _recurrence(r, u, epsilon):
+    n, size, per_key = len(u), r.head_size, r.value_heads // r.key_heads
+    m, z = _project(r.qkv, u), r.gate and _project(r.gate, u)
+    if not r.gate:
+        parts = np.split(m.reshape(n, r.key_heads, -1), [size, 2 * size, (2 + per_key) * size], axis=-1)
+        *m, z = (part.reshape(n, -1) for part in parts)
+        m = np.concatenate(m, axis=1)
+    b, a = _project(r.beta, u), r.alpha and _project(r.alpha, u)
+    if not r.alpha:
+        b, a = (half.reshape(n, -1) for half in np.split(b.reshape(n, r.key_heads, -1), 2, axis=-1))
+    taps = _vector(r.conv)
+    m = np.concatenate([np.zeros_like(m, shape=(len(taps) - 1, m.shape[1])), m])
+    c = sum(tap * m[i : i + n] for i, tap in enumerate(taps))
+    q, k, v = np.split((c * _sigmoid(c)).reshape(n, -1, size), [r.key_heads, 2 * r.key_heads], axis=1)
+    key_head = np.arange(r.value_heads) % r.key_heads if r.tiled else np.arange(r.value_heads) // per_key
+    q, k = ((x / np.sqrt((x * x).sum(-1, keepdims=True) + epsilon))[:, key_head] for x in (q, k))
+    beta, gamma = _sigmoid(b), np.exp(_vector(r.decay) * np.logaddexp(0, a + _vector(r.decay_bias)))
+    state, o = np.zeros((r.value_heads, size, size)), np.empty_like(v)
+    for t in range(n):
+        state *= gamma[t, :, None, None]
+        delta = beta[t, :, None] * (v[t] - np.einsum("hij,hi->hj", state, k[t]))
+        state += k[t, :, :, None] * delta[:, None]
+        o[t] = np.einsum("hij,hi->hj", state, q[t]) / np.sqrt(size)
+    return _project(r.output, _norm(o, r.head_norm, epsilon).reshape(n, -1) * z * _sigmoid(z))
+
+
 def _mlp(mlp, u):
     gate, up, limit = _project(mlp.gate, u), _project(mlp.up, u), mlp.clamp or np.inf
     low_gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
@@ -250,6 +305,8 @@ def _route(router, u, tokens):
 
 def _feed_forward(tokens, f, u, _epsilon):
     y = _mlp(f.shared, u) if f.shared else 0
+    if f.shared_gate:
+        y = y * _sigmoid(u @ _vector(f.shared_gate).reshape(-1, 1))
     if f.router:
         y = y + (_route(f.router, u, tokens).T[..., None] * _mlp(f.routed, u)).sum(0)
     return y

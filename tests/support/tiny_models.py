@@ -17,6 +17,7 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
 from tests.support.compressed_cases import COMPRESSED_CASES, add_compressed_attention, add_connections_and_hashes
+from tests.support.hybrid_cases import HYBRID_CASES, add_recurrence, is_recurrent
 from tests.support.latent_cases import LATENT_CASES, add_latent_attention
 from tests.support.ordinary_cases import ORDINARY_CASES
 from tests.support.tiny_case import BASE, QKV, WINDOW, Case, head_keys
@@ -106,6 +107,7 @@ CASES: dict[str, Case] = {
     **ORDINARY_CASES,
     **LATENT_CASES,
     **COMPRESSED_CASES,
+    **HYBRID_CASES,
 }
 # fmt: on
 
@@ -144,7 +146,8 @@ def write_model(
         elif values is not None and values.dtype == np.int32:
             writer.add_tensor(tensor, values)
         elif values is not None:
-            stored_as = F32 if values.ndim == 1 or tensor.endswith(".bias") or "ffn_gate_inp" in tensor else weight_type
+            is_small = values.ndim == 1 or tensor.endswith((".bias", "conv1d.weight")) or "ffn_gate_inp" in tensor
+            stored_as = F32 if is_small else weight_type
             writer.add_tensor(tensor, gguf.quants.quantize(values, stored_as), raw_dtype=stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -237,6 +240,8 @@ def _weights(case: Case) -> Weights:
             add_latent_attention(make, index)
         elif "compressed" in case.features:
             add_compressed_attention(make, index)
+        elif is_recurrent(make, index):
+            add_recurrence(make, index)
         else:
             _attention(make, index, head_size)
         _feed_forward(make, index)
@@ -255,7 +260,8 @@ def _attention(make: _Maker, index: int, size: int) -> None:
     kv_heads = make.key("attention.head_count_kv", heads, index)
     make.norm(f"{block}.attn_norm")
     value_size = make.key("attention.value_length", size)
-    for name, rows in zip(QKV, (heads * size, kv_heads * size, kv_heads * value_size), strict=True):
+    q_rows = heads * size * (2 if "gates_in_q" in features else 1)
+    for name, rows in zip(QKV, (q_rows, kv_heads * size, kv_heads * value_size), strict=True):
         make.matrix(f"{block}.{name}", rows, make.width)
     make.fuse("fused_qkv", f"{block}.attn_qkv.weight", [f"{block}.{name}.weight" for name in QKV], axis=0)
     make.fuse("fused_bias", f"{block}.attn_qkv.bias", [f"{block}.{name}.bias" for name in QKV], axis=0)
@@ -299,3 +305,5 @@ def _feed_forward(make: _Maker, index: int) -> None:
     make.fuse("fused_expert_bias", f"{block}.ffn_gate_up_exps.bias", biases, axis=1)
     if shared := make.key("expert_shared_feed_forward_length", hidden * make.key("expert_shared_count", 0)):
         make.mlp(block, "_shexp", shared)
+    if "shared_gate" in make.case.features:
+        make.matrix(f"{block}.ffn_gate_inp_shexp", make.width)

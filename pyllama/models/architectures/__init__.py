@@ -14,6 +14,7 @@ from pyllama.models.architectures import (
     mimo2,
     minimax,
     qwen,
+    qwen_hybrid,
     step35,
 )
 from pyllama.models.faults import damaged, quote, unsupported
@@ -37,7 +38,10 @@ ARCHITECTURES: dict[str, Callable[[SpecBuilder], ModelSpec]] = {
     "mistral4": deepseek.describe_mistral4,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen35": qwen_hybrid.describe,
+    "qwen35moe": qwen_hybrid.describe,
     "qwen3moe": qwen.describe_qwen3,
+    "qwen3next": qwen_hybrid.describe,
     "step35": step35.describe,
 }
 

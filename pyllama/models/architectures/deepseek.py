@@ -1,6 +1,6 @@
 """DeepSeek V2 to V3.2, and Kimi K2, Mistral's large models and GLM-5 in their mould: latent attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from pyllama.models.attention.latent import LatentBuilder
@@ -17,8 +17,12 @@ GLM_5_2_START, GLM_5_2_PERIOD = 2, 4
 
 
 def describe_deepseek2(builder: SpecBuilder) -> ModelSpec:
+    return builder.model(deepseek2_layers(builder))
+
+
+def deepseek2_layers(builder: SpecBuilder) -> Iterator[Layer]:
     gating = Gating.SIGMOID if builder.vocabulary == GLM_VOCABULARY else Gating.SOFTMAX
-    return _model(builder, LatentBuilder(builder, any_log_multiplier=True).attention, gating)
+    return _layers(builder, LatentBuilder(builder, any_log_multiplier=True).attention, gating)
 
 
 def describe_mistral4(builder: SpecBuilder) -> ModelSpec:
@@ -44,8 +48,14 @@ def describe_glm_dsa(builder: SpecBuilder) -> ModelSpec:
 
 
 def _model(builder: SpecBuilder, attention: Callable[[int], LatentAttention], default_gating: Gating) -> ModelSpec:
+    return builder.model(_layers(builder, attention, default_gating))
+
+
+def _layers(
+    builder: SpecBuilder, attention: Callable[[int], LatentAttention], default_gating: Gating
+) -> Iterator[Layer]:
     shared_expert = builder.keys.integer("expert_shared_count", 1, low=0) > 0
     mixture = Mixture.from_keys(builder.keys, shared_expert=shared_expert, default_gating=default_gating)
     biased = any(builder.tensors.has_bias(f"blk.{i}.exp_probs_b") for i in builder.layers)
     mixture = replace(mixture, selection_bias=biased)
-    return builder.model(Layer(attention(i), builder.feed_forward(i, mixture)) for i in builder.layers)
+    return (Layer(attention(i), builder.feed_forward(i, mixture)) for i in builder.layers)

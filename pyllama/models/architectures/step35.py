@@ -3,6 +3,7 @@
 The first conversions use other keys than mainline llama.cpp. Each setting takes the older key if the file has it.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pyllama.models.attention.ordinary import OrdinaryBuilder
@@ -14,6 +15,10 @@ FULL_BIT, WINDOW_BIT = 1, 2  # in rope.scaling.apply_mask: the layers that use r
 
 
 def describe(builder: SpecBuilder) -> ModelSpec:
+    return builder.model(layers(builder))
+
+
+def layers(builder: SpecBuilder) -> Iterator[Layer]:
     ordinary = OrdinaryBuilder(builder)
     keys = builder.keys
     windows = ordinary.listed_windows()
@@ -21,13 +26,11 @@ def describe(builder: SpecBuilder) -> ModelSpec:
     mixture = Mixture.from_keys(keys, shared_expert=True)
     routed = read_clamps(keys, keys.first_of("swiglu_limits", "swiglu_clamp_exp"))
     shared = read_clamps(keys, keys.first_of("swiglu_limits_shared", "swiglu_clamp_shexp"))
-    return builder.model(
-        Layer(
+    for i in builder.layers:
+        yield Layer(
             ordinary.attention(i, ropes[i], window=windows[i], qk_norm=True, gate="head"),
             builder.feed_forward(i, mixture, shared_clamp=shared[i], routed_clamp=routed[i]),
         )
-        for i in builder.layers
-    )
 
 
 def _ropes(builder: SpecBuilder, ordinary: OrdinaryBuilder, slides: list[bool]) -> list[Rope]:

@@ -64,7 +64,7 @@ class OrdinaryBuilder:
         score_scale: float | None = None,
         qk_norm: bool = False,
         norms_span_heads: bool = False,
-        gate: Literal["head", "element"] | None = None,
+        gate: Literal["head", "element", "in q"] | None = None,
         post_norm: bool = False,
         sinks: bool = False,
         output_scale: float = 1.0,
@@ -77,6 +77,10 @@ class OrdinaryBuilder:
         if heads % kv_heads:
             raise damaged(self._path, f"layer {layer} has {heads} heads, which its {kv_heads} KV heads do not divide")
         q_rows, k_rows, v_rows = heads * size, kv_heads * size, kv_heads * value_size
+        if gate == "in q":
+            if value_size != size:
+                raise self.keys.wrong("attention.value_length", value_size, f"the head size, {size},")
+            q_rows *= 2
         parts = {f"{block}.attn_q": q_rows, f"{block}.attn_k": k_rows, f"{block}.attn_v": v_rows}
         if f"{block}.attn_qkv" in tensors:
             q, k, v = tensors.fused(f"{block}.attn_qkv", parts, width)
@@ -99,11 +103,12 @@ class OrdinaryBuilder:
             q_norm=tensors.vector(f"{block}.attn_q_norm", q_norm_size) if qk_norm else None,
             k_norm=tensors.vector(f"{block}.attn_k_norm", k_norm_size) if qk_norm else None,
             rope=rope,
-            gate=tensors.projection(f"{block}.attn_gate", gate_rows, width) if gate else None,
+            gate=tensors.projection(f"{block}.attn_gate", gate_rows, width) if gate in ("head", "element") else None,
             post_norm=tensors.vector(f"{block}.post_attention_norm", width) if post_norm else None,
             norms_span_heads=norms_span_heads,
             sinks=tensors.vector(f"{block}.attn_sinks", heads) if sinks else None,
             output_scale=output_scale,
+            gates_in_q=gate == "in q",
         )
 
     def _size(self, key: str, default: int | None, what: str) -> int:
