@@ -232,9 +232,11 @@ typedef struct {
 
 typedef struct {
   int64_t shared_scratch, worker_scratch;
-  int64_t page[PL_KV_POOLS];  // over all nodes; 0 if no layer uses the pool
-  int64_t state;              // a buffer, over all nodes; 0 if no layer is recurrent
-  int32_t kv_by_head;         // else page p lies on node p % nodes
+  int64_t page[PL_KV_POOLS];          // over all nodes; 0 if no layer uses the pool
+  int64_t saved[PL_KV_POOLS];         // of one position in `transfer`: for the trunk's layers,
+  int64_t saved_hidden[PL_KV_POOLS];  // and then for its hidden state
+  int64_t state;                      // a buffer, over all nodes; 0 if no layer is recurrent
+  int32_t kv_by_head;                 // else page p lies on node p % nodes
 } pl_sizes;
 
 // The recurrent layers' state after so many tokens.
@@ -317,6 +319,7 @@ typedef struct {
   void (*copy_page)(pl_decoder* decoder, int pool, int from, int to);
   void (*discard_page)(pl_decoder* decoder, int pool, int page);  // returns its memory to the system
   // Moves positions of a page to or from `saved`: for each position, layer and KV head, what it caches, as GGUF rows.
+  // Draft heads have only the hidden state there, from which their KV can be computed again.
   void (*transfer)(pl_decoder* decoder, int pool, int page, int first, int count, uint8_t* saved, int restore);
   void (*discard_state)(pl_decoder* decoder, int buffer);
   // Moves a state and the first entries of its log to or from `saved`, in a form that suits any machine.

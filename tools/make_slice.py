@@ -9,6 +9,8 @@ expert as many tokens as one of 4096 does there.
     python -m tools.make_slice step35 step35.gguf                # 8.1 GB
     python -m tools.make_slice afmoe afmoe.gguf                  # 8.6 GB
     python -m tools.make_slice gpt-oss gpt-oss.gguf              # 5.2 GB
+    python -m tools.make_slice qwen3.5 qwen3.5.gguf              # 15 GB: 4 layers of the 397B
+    python -m tools.make_slice step35-mtp step35-mtp.gguf        # 8.8 GB: the step35 slice with three MTP heads
     python -m tools.make_slice step35-whole step35-whole.gguf    # 10 GB: all 45 layers, with 18 experts
     python -m tools.make_slice kimi-k2 kimi-k2.gguf              # 5.4 GB: 4 layers, with 64 experts
     python -m tools.make_slice glm-5 glm-5.gguf                  # 4.8 GB: likewise
@@ -68,7 +70,7 @@ def data(t: Tensor) -> NDArray[Any]:
     if t.type == Q.I32:
         return rng.random((t.shape[0], t.bound)).argsort()[:, : t.shape[1]].astype(np.int32)
     if t.type == Q.F32:
-        return (rng.standard_normal(t.shape) * std + ("norm" in t.name)).astype(np.float32)
+        return (rng.standard_normal(t.shape) * std + t.mean + ("norm" in t.name)).astype(np.float32)
     count = int(np.prod(t.shape)) // gguf.GGML_QUANT_SIZES[t.type][0]
     pool = random_blocks(t.type, min(count, 100_003), std)  # a prime, so no two rows repeat
     return np.resize(pool, gguf.quant_shape_to_byte_shape(t.shape, t.type))

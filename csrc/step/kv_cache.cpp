@@ -43,7 +43,22 @@ bool KvCache::allocate(pl_pool& workers) {
 
 void KvCache::measure(pl_sizes& sizes) const {
   sizes.kv_by_head = by_head();
-  for (int pool = 0; pool < PL_KV_POOLS; pool++) sizes.page[pool] = shard_bytes_[pool] * shards_;
+  for (int pool = 0; pool < PL_KV_POOLS; pool++) {
+    sizes.page[pool] = shard_bytes_[pool] * shards_;
+    sizes.saved[pool] = saved_layer_bytes(pool);
+    sizes.saved_hidden[pool] = saved_hidden_bytes(pool);
+  }
+}
+
+size_t KvCache::saved_layer_bytes(int pool) const {
+  size_t bytes = 0;
+  for (int index = 0; index < model_.trunk_layers; index++)
+    bytes += part(index, pool).heads * part(index, pool).position_bytes;
+  return bytes;
+}
+
+size_t KvCache::saved_hidden_bytes(int pool) const {
+  return pool == hidden_pool_ ? model_.width * sizeof(uint16_t) : 0;
 }
 
 void KvCache::copy_page(int pool, int from, int to) {
@@ -56,24 +71,27 @@ void KvCache::discard_page(int pool, int page) {
 
 // `saved` is ordered by position, layer and head, and a page by layer, head and position.
 void KvCache::transfer(int pool, int page, int first, int count, uint8_t* saved, bool restore) {
-  const size_t position_bytes = shard_bytes_[pool] * shards_ / PL_PAGE_TOKENS;
+  const size_t position_bytes = saved_layer_bytes(pool) + saved_hidden_bytes(pool);
   size_t offset_in_position = 0;
-  for (int index = 0; index < int(parts_[pool].size()); index++) {
-    const Part& part = parts_[pool][index];
-    for (int kv_head = 0; kv_head < part.heads; kv_head++) {
+  const auto each_row = [&](const Part& part, auto visit) {
+    for (int kv_head = 0; kv_head < part.heads && offset_in_position < position_bytes; kv_head++) {
       uint8_t* const in_page = head(part, page, kv_head);
-      for (int i = 0; i < count; i++) {
-        uint8_t* const row = saved + i * position_bytes + offset_in_position;
-        if (index < model_.layer_count) {
-          kinds_.of(model_.layers[index]).transfer(model_.layers[index], pool, in_page, first + i, row, restore);
-        } else {
-          uint8_t* const hidden = in_page + (first + i) * part.position_bytes;
-          memcpy(restore ? hidden : row, restore ? row : hidden, part.position_bytes);
-        }
-      }
+      for (int i = 0; i < count; i++) visit(in_page, first + i, saved + i * position_bytes + offset_in_position);
       offset_in_position += part.position_bytes;
     }
+  };
+  for (int index = 0; index < model_.trunk_layers; index++) {
+    const pl_layer& layer = model_.layers[index];
+    each_row(part(index, pool), [&](uint8_t* in_page, int slot, uint8_t* row) {
+      kinds_.of(layer).transfer(layer, pool, in_page, slot, row, restore);
+    });
   }
+  if (pool != hidden_pool_) return;
+  each_row(hidden_part(), [&](uint8_t* in_page, int slot, uint8_t* row) {
+    uint8_t* const piece = in_page + slot * hidden_part().position_bytes;
+    const size_t bytes = min(hidden_part().position_bytes, position_bytes - offset_in_position);  // without padding
+    memcpy(restore ? piece : row, restore ? row : piece, bytes);
+  });
 }
 
 }  // namespace pl::PL_ISA

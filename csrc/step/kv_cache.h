@@ -45,6 +45,8 @@ class KvCache {
 
  private:
   void add_hidden_part();
+  size_t saved_layer_bytes(int pool) const;
+  size_t saved_hidden_bytes(int pool) const;
   int node_of(int page, int shard) const { return by_head() ? shard : page % nodes_; }
   uint8_t* shard(int pool, int page, int shard) const {
     const size_t index_on_node = by_head() ? page : page / nodes_;
@@ -55,7 +57,7 @@ class KvCache {
   const AttentionKinds& kinds_;
   int nodes_;
   int shards_;  // of a page
-  int hidden_pool_ = 0;
+  int hidden_pool_ = -1;
   int pages_[PL_KV_POOLS];
   size_t shard_bytes_[PL_KV_POOLS] = {};
   std::vector<Part> parts_[PL_KV_POOLS];      // by layer

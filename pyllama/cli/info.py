@@ -13,6 +13,7 @@ from pyllama.cli.process.logs import parse_and_log
 from pyllama.cli.terminal import info_report
 from pyllama.engine.config import EngineConfig
 from pyllama.engine.startup import summary
+from pyllama.engine.startup.draft_heads import with_heads_in_use
 from pyllama.engine.startup.plan import Plan, make_plan, threads_for
 from pyllama.errors import ConfigError
 from pyllama.hardware import measure
@@ -89,7 +90,7 @@ def make_report(flags: Flags, topology: Topology) -> dict[str, Any]:
         file = config.overrides.apply(source.preview())
         spec = describe(file)
         check_types(file, isa)
-        plan = make_plan(spec, config, topology, isa)
+        plan = make_plan(with_heads_in_use(file, spec, config), config, topology, isa)
         report |= {"model": _model(file, spec), "plan": _plan(plan, spec, config)}
         report["advice"] += spec.warnings + plan.memory.warnings
         report["command"] = None if plan.memory.refusal else _command(flags, threads, plan.kv.context)
@@ -141,6 +142,7 @@ def _model(file: ModelFile, spec: ModelSpec) -> dict[str, Any]:
         "types": summary.types(file),
         "layers": len(spec.layers),
         "window_layers": sum(layer.attention.window > 0 for layer in spec.layers),
+        "recurrent_layers": sum(layer.attention.kind == "recurrent" for layer in spec.layers),
         "trained_context": spec.trained_context,
         "read_per_token": token_cost(spec)[0],
     }
@@ -156,6 +158,7 @@ def _plan(plan: Plan, spec: ModelSpec, config: EngineConfig) -> dict[str, Any]:
         "needed": memory.needed,
         "kv": plan.kv.running_bytes,
         "cache": plan.kv.cache_bytes,
+        "draft_heads": len(plan.spec.draft_heads),
         "file_backed": memory.file_backed_bytes,
         "bound": memory.bound,
         "nodes": [

@@ -1,5 +1,6 @@
 """The settings that are fixed when a model is loaded."""
 
+import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -26,7 +27,12 @@ class EngineConfig:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of KV kept beyond the running requests; -1: as much as fits
-    speculate: bool = True  # guess tokens from the context; it changes no result
+    speculate: bool = True  # check drafts of the next tokens in each step; it changes no result
+    draft_model: str | os.PathLike[str] | None = None  # -md: a file with the model's MTP heads
+    draft_heads: int | None = None  # how many of the heads to use
+    draft_max: int | None = None  # drafts in a step
+    draft_min: int = 0  # if it reaches draft_max, a step checks that many whatever they cost
+    draft_p_min: float = 0.0  # heads stop at a token to which they give less probability
     numa: str | None = None  # --numa: "isolate" stays on the node that the process started on
     cpus: Collection[int] | None = None  # -C, -Cr: the CPUs that workers may take
     cpus_batch: Collection[int] | None = None  # -Cb, -Crb: the same for steps that read a prompt
@@ -51,6 +57,14 @@ class EngineConfig:
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
         if self.cache_ram is not None and not (isinstance(self.cache_ram, int) and self.cache_ram >= -1):
             raise ConfigError(f"cache_ram must be a whole number of MiB, or -1, not {self.cache_ram!r}")
+        for name in ("draft_heads", "draft_max", "draft_min"):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value >= 0) and (value is not None or name == "draft_min"):
+                raise ConfigError(f"{name} must be a whole number from 0 on, not {value!r}")
+        if not (isinstance(self.draft_p_min, int | float) and 0 <= self.draft_p_min <= 1):
+            raise ConfigError(f"draft_p_min must be a number from 0 to 1, not {self.draft_p_min!r}")
+        if not isinstance(self.draft_model, str | os.PathLike | None):
+            raise ConfigError(f"draft_model must be a path, not {self.draft_model!r}")
         for kind in (self.cache_type_k, self.cache_type_v):
             if kind not in KV_TYPES:
                 raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")
@@ -60,6 +74,10 @@ class EngineConfig:
             cpus = getattr(self, name)
             if cpus is not None and not (isinstance(cpus, Collection) and all(isinstance(cpu, int) for cpu in cpus)):
                 raise ConfigError(f"{name} must be a collection of CPU numbers, not {cpus!r}")
+
+    @property
+    def drafts(self) -> bool:
+        return self.speculate and self.draft_max != 0
 
     @property
     def step_tokens(self) -> int:

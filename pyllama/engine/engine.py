@@ -15,6 +15,7 @@ from pyllama.engine.kv.slot_file import Origin
 from pyllama.engine.loop import Action, Loop
 from pyllama.engine.request import Request, Sink
 from pyllama.engine.slot_store import SlotStore
+from pyllama.engine.startup.draft_heads import with_heads_in_use
 from pyllama.engine.startup.loaded_model import LoadedModel
 from pyllama.engine.startup.model_info import ModelInfo
 from pyllama.engine.status import Status
@@ -24,7 +25,6 @@ from pyllama.hardware.pulse import Pulse
 from pyllama.hardware.topology import Topology
 from pyllama.modelfile.fingerprint import fingerprint
 from pyllama.models.loader import OnLoad
-from pyllama.native.limits import FULL, WINDOW
 
 MAX_WAITING = 1024  # requests, beyond the running ones
 
@@ -47,7 +47,7 @@ class Engine:
         self.config = config or EngineConfig()
         info = model if isinstance(model, ModelInfo) else ModelInfo(model, overrides=self.config.overrides)
         self.file = info.file
-        self.spec = info.spec
+        self.spec = with_heads_in_use(info.file, info.spec, self.config)
         self.tokenizer = info.tokenizer
         self.template = info.template
         self.default_sampling = info.default_sampling
@@ -62,15 +62,14 @@ class Engine:
             key_type=self.config.cache_type_k,
             value_type=self.config.cache_type_v,
             page_tokens=self.kv.page_tokens,
-            position_bytes=(
-                self.kv.page_bytes[FULL] // self.kv.page_tokens,
-                self.kv.page_bytes[WINDOW] // self.kv.page_tokens,
-            ),
+            position_bytes=loaded.decoder.sizes.position_bytes,
+            hidden_bytes=loaded.decoder.sizes.hidden_bytes,
+            state_bytes=self.kv.state_bytes,
         )
         self.slots = SlotStore(self.between_steps, self.kv, origin)
         self._process = os.getpid()
         self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
-        self._loop: Loop | None = Loop(loaded, self.config.speculate)
+        self._loop: Loop | None = Loop(loaded, self.config)
         self._loop.thread.start()
 
     @property

@@ -10,35 +10,41 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from pyllama.engine.config import EngineConfig
+from pyllama.engine.drafts.speculator import Speculator
+from pyllama.engine.kv.resume import States
 from pyllama.engine.scheduler import Scheduler, Work
-from pyllama.engine.speculation import MAX_DRAFT, DraftCost
 from pyllama.engine.startup.loaded_model import LoadedModel
 from pyllama.engine.statistics import Statistics
 from pyllama.engine.task import Rows, Task
 from pyllama.native.limits import DECODE, PREFILL
 
-Entry = tuple[list[int], int, int, Sequence[NDArray[np.int32]]]  # tokens, their position, rows wanted, page tables
+# Tokens, their position, the rows wanted, page tables, and recurrent states.
+Entry = tuple[list[int], int, int, Sequence[NDArray[np.int32]], States]
 
 
 class Executor:
     """Only the engine's thread calls `step`. Any thread may call the other public methods."""
 
-    def __init__(self, model: LoadedModel, scheduler: Scheduler[Task], statistics: Statistics, speculate: bool) -> None:
+    def __init__(
+        self, model: LoadedModel, scheduler: Scheduler[Task], statistics: Statistics, config: EngineConfig
+    ) -> None:
         self._decoder = model.decoder
         self._mapped_files = model.mapped_files
         self._tuner = model.tuner
         self._scheduler = scheduler
         self._statistics = statistics
-        self._draft_cost = DraftCost() if speculate else None
+        self._speculator = Speculator(model, scheduler.cache, config) if config.drafts else None
         self._computing: list[Work[Task]] = []
         self._stopping = False
 
     def step(self, work: list[Work[Task]]) -> None:
         """The tasks must all want logits, or all hidden states. An abandoned step changes none of them."""
-        draft_cost = self._draft_cost if self._is_lone_decode(work) else None
+        # Drafts cannot pay in a step that reads a prompt, or that leaves some running task to another step.
+        speculator = self._speculator if len(work) == len(self._scheduler.running) and _only_decodes(work) else None
         try:
-            drafts = self._draft(work[0], draft_cost) if draft_cost else []
-            batch, team, depth = _make_batch(work, drafts)
+            drafts = speculator.draft(work) if speculator else [[]] * len(work)
+            batch, team, depth = self._make_batch(work, drafts)
             if self._tuner:
                 self._tuner.prepare(team)
             rows, seconds = self._forward(work, batch, team)
@@ -48,15 +54,16 @@ class Executor:
             return
         if rows is None:
             return
-        self._statistics.count_step(work, len(drafts), seconds)
-        if draft_cost:
-            draft_cost.record(len(drafts), seconds)
+        self._statistics.count_step(work, drafts, seconds)
+        drafted = sum(map(len, drafts))
+        if speculator:
+            speculator.record(len(work), drafted, depth, seconds)
         if self._tuner and team == DECODE:
-            self._tuner.record(len(work), len(drafts), depth, seconds)
+            self._tuner.record(len(work), drafted, depth, seconds)
         first = 0
         for index, item in enumerate(work):
             count = batch[index][2]
-            self._deliver(item, drafts, rows if len(work) == 1 else rows[first : first + count])
+            self._deliver(item, drafts[index], rows if len(work) == 1 else rows[first : first + count])
             first += count
 
     def abandon_unwanted_step(self) -> None:
@@ -74,18 +81,19 @@ class Executor:
         self._stopping = True
         self.abandon_unwanted_step()
 
-    def _is_lone_decode(self, work: list[Work[Task]]) -> bool:
-        """Only then do drafts pay: beside other requests, the step's memory traffic is shared already."""
-        task = work[0].sequence
-        return len(self._scheduler.running) == 1 and task.gap == 1 and not task.wants_hidden_states
-
-    def _draft(self, item: Work[Task], cost: DraftCost) -> list[int]:
-        """The guesses that are worth checking in this step, with pages provided for them."""
-        cache = self._scheduler.cache
-        drafts = cost.choose(item.sequence.guess(min(MAX_DRAFT, cache.shape.step_tokens - 1)))
-        if drafts:
-            cache.extend(item.lease, len(item.sequence.tokens) + len(drafts))
-        return drafts
+    def _make_batch(self, work: list[Work[Task]], drafts: list[list[int]]) -> tuple[list[Entry], int, int]:
+        """Also the team for it, and the sum of its sequences' lengths."""
+        batch: list[Entry] = []
+        team, depth = DECODE, 0
+        for index, item in enumerate(work):
+            task, start, draft = item.sequence, item.lease.computed, drafts[index]
+            tokens = task.tokens[start : start + item.count] + draft
+            states = self._scheduler.cache.prepare(item.lease, item.count, len(draft), task.rewindable)
+            batch.append((tokens, start, task.rows_wanted(item.count) + len(draft), item.lease.tables, states))
+            depth += start
+            if item.count > 1:
+                team = PREFILL
+        return batch, team, depth
 
     def _forward(self, work: list[Work[Task]], batch: list[Entry], team: int) -> tuple[Rows | None, float]:
         """The rows, or None if the step was abandoned, and the seconds that the decoder took."""
@@ -114,23 +122,17 @@ class Executor:
         accepted = 0
         while accepted < len(drafts) and not (task.end or task.cancelled) and _has_chosen(task, drafts[accepted]):
             self._scheduler.advance(task, 1)
+            task.accepted += 1
             _give(task, rows[wanted + accepted : wanted + accepted + 1])
             accepted += 1
         self._statistics.count_tokens(task, len(task.tokens) - known, accepted)
 
 
-def _make_batch(work: list[Work[Task]], drafts: list[int]) -> tuple[list[Entry], int, int]:
-    """Also the team for it, and the sum of its sequences' lengths."""
-    batch: list[Entry] = []
-    team, depth = DECODE, 0
+def _only_decodes(work: list[Work[Task]]) -> bool:
     for item in work:
-        task, start = item.sequence, item.lease.computed
-        tokens = task.tokens[start : start + item.count] + drafts
-        batch.append((tokens, start, task.rows_wanted(item.count) + len(drafts), item.lease.tables))
-        depth += start
-        if item.count > 1:
-            team = PREFILL
-    return batch, team, depth
+        if item.sequence.gap != 1:
+            return False
+    return not work[0].sequence.wants_hidden_states
 
 
 def _has_chosen(task: Task, token: int) -> bool:

@@ -12,7 +12,6 @@ from pyllama.engine.sampling.constraints import Constraints
 from pyllama.engine.sampling.line_limits import LineLimits
 from pyllama.engine.sampling.sampler import Draw, Sampler, check_logits, logit_biases
 from pyllama.engine.sampling.stages import Logits
-from pyllama.engine.speculation import Drafter
 from pyllama.engine.status import RequestStatus
 from pyllama.engine.task import Rows, Task, check_request
 from pyllama.errors import PyllamaError
@@ -46,7 +45,6 @@ class Generation(Task):
         if request.banned_strings:
             self._bans = BannedStrings(request, tokenizer, self._sampler, self._constraints)
         self._unsent: deque[Token] = deque()  # the last of `tokens`, which a ban may yet take back; without their text
-        self._drafter = Drafter()
         self._text = TextStream(tokenizer, request.stop, request.special)
         self._lines = LineLimits(request.n_indent, request.t_max_predict_ms)
 
@@ -62,11 +60,14 @@ class Generation(Task):
         for index in range(len(rows)):  # iterating over an array ends with an exception, which is slow
             self.take(rows[index])
 
-    def guess(self, most: int) -> list[tuple[int, float]]:
+    def room_for_drafts(self) -> int:
         tokens_left = self._context - len(self.tokens)
         if self.request.max_tokens is not None:
             tokens_left = min(tokens_left, self.request.max_tokens - self.generated)
-        return self._drafter.guess(self.tokens, min(most, tokens_left - 1))
+        return tokens_left - 1
+
+    def forced_tokens(self, most: int) -> list[int]:
+        return [] if self._bans else self._constraints.forced_tokens(most)  # bans go on with copies of the constraints
 
     def take(self, logits: Logits) -> None:
         """Choose the next token from the logits of the last known one."""
@@ -81,7 +82,7 @@ class Generation(Task):
         held = self._bans.held if self._bans else 0
         if draw is None:
             self._take_back(len(self._unsent) - held)
-            self._drafter = Drafter()  # it follows a text that only grows
+            self.revision += 1
             return
         self.tokens.append(draw.token)
         self._first_token = self._first_token or time.monotonic()

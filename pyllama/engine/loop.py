@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from pyllama.engine.config import EngineConfig
 from pyllama.engine.executor import Executor
 from pyllama.engine.kv.prefix_cache import PrefixCache
 from pyllama.engine.request import Failed
@@ -36,13 +37,13 @@ class _Callback:
 class Loop:
     """Any thread may call the public methods but `run_once`, even from a finalizer. After `stop`, add nothing."""
 
-    def __init__(self, model: LoadedModel, speculate: bool) -> None:
+    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
         self.scheduler: Scheduler[Task] = Scheduler(PrefixCache(model.kv, model.decoder))
         self.error: EngineError | None = None
         self.unanswered: set[Task] = set()  # apart from the scheduler, which a failure may leave in any state
         self._model = model
         self._statistics = Statistics(model.kv.parallel)
-        self._executor = Executor(model, self.scheduler, self._statistics, speculate)
+        self._executor = Executor(model, self.scheduler, self._statistics, config)
         self._inbox: queue.SimpleQueue[Task | _Callback | None] = queue.SimpleQueue()  # None only wakes the thread
         self._callbacks: list[_Callback] = []
         self._stopping = False
@@ -86,7 +87,7 @@ class Loop:
             slots=[SlotStatus(slot in running, running.get(slot, last)) for slot, last in last_requests],
             waiting=max(0, len(self.unanswered) - len(running)),
             preemptions=self.scheduler.preemptions,
-            running_bytes=cache.held_bytes,
+            running_bytes=cache.ledger.held_bytes,
             cache_bytes=cache.settled_bytes,
             cache_limit=cache.shape.cache_bytes,
             totals=replace(self._statistics.totals),

@@ -89,6 +89,8 @@ class Timings:
     generated_tokens: int
     generated_seconds: float  # from the first token to the last
     queue_seconds: float
+    drafted_tokens: int = 0  # that steps have checked
+    accepted_tokens: int = 0  # of those
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ a cache hit and a preempted request differ only in the size of the gap.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from pyllama.engine.kv.prefix_cache import Lease, Miss, PrefixCache
-from pyllama.engine.kv.prefix_tree import CacheScope, Match, common_prefix
+from pyllama.engine.kv.lease import Lease
+from pyllama.engine.kv.prefix_cache import PrefixCache
+from pyllama.engine.kv.prefix_tree import Match, common_prefix
+from pyllama.engine.kv.resume import Miss
 from pyllama.engine.kv.slots import Conversation, Slots
 from pyllama.native.limits import FULL
 
@@ -18,13 +20,11 @@ MIXED_PROMPT_TOKENS = 128
 
 
 class Sequence:
-    def __init__(
-        self, tokens: list[int], message_ends: list[int], scope: CacheScope, use_cache: bool, wanted_slot: int | None
-    ) -> None:
-        self.tokens = tokens
-        self.prompt_length = len(tokens)
-        self.message_ends = message_ends
-        self.scope = scope
+    def __init__(self, conversation: Conversation, use_cache: bool, wanted_slot: int | None) -> None:
+        self.conversation = conversation
+        self.tokens = conversation.tokens  # the reply is added to them
+        self.prompt_length = conversation.prompt_length
+        self.scope = conversation.scope
         self.use_cache = use_cache
         self.wanted_slot = wanted_slot
         self.lease: Lease | None = None  # set while it runs
@@ -80,8 +80,7 @@ class Scheduler(Generic[S]):
             self.running.remove(sequence)
             self.cache.release(sequence.lease)
             kept = sequence.tokens[: sequence.computed] if sequence.use_cache else []
-            conversation = Conversation(kept, sequence.prompt_length, sequence.message_ends, sequence.scope)
-            self.slots.give_back(sequence.slot, conversation)
+            self.slots.give_back(sequence.slot, replace(sequence.conversation, tokens=kept))
             sequence.lease = None
         self._may_admit = True
 
@@ -153,6 +152,7 @@ class Scheduler(Generic[S]):
                 match = self.cache.find(sequence.scope, sequence.tokens, len(sequence.tokens) - 1)
                 sequence.awaits = self._worth_waiting_for(sequence, match)
                 if sequence.awaits:
+                    self.cache.expect_fork(*sequence.awaits)
                     continue
             if self.cache.new_pages(match, len(sequence.tokens)) > self.spare_pages():
                 return  # and nobody overtakes it, or a long prompt might wait for ever
@@ -163,7 +163,7 @@ class Scheduler(Generic[S]):
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.slot = self.slots.take(sequence.scope, sequence.tokens, sequence.wanted_slot)
-        sequence.lease = self.cache.acquire(match, sequence.message_ends, sequence.prompt_length)
+        sequence.lease = self.cache.acquire(match, sequence.conversation)
         sequence.started(match, miss)
 
     def _must_wait(self, sequence: S) -> bool:

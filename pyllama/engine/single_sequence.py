@@ -18,7 +18,7 @@ class SingleSequence:
         self._model = model
         self._cache = PrefixCache(model.kv, model.decoder)
         self._tokens: list[int] = []
-        self._lease = self._cache.acquire(self._cache.find(CacheScope(), []))
+        self._lease = self._cache.acquire(self._cache.find(CacheScope(), []), Conversation())
 
     @property
     def length(self) -> int:
@@ -31,7 +31,7 @@ class SingleSequence:
         self._cache.release(self._lease)
         kept = self._tokens[:position]
         match = self._cache.find(CacheScope(), kept)
-        self._lease = self._cache.acquire(match, prompt_length=position)
+        self._lease = self._cache.acquire(match, Conversation(prompt_length=position))
         self._cache.forget(Conversation(self._tokens))
         self._tokens = kept[: match.usable]
         self.compute(kept[match.usable :], 0)
@@ -48,9 +48,10 @@ class SingleSequence:
             wanted = min(len(part), max(0, start + len(part) + outputs - len(tokens)))
             self._tokens += part
             self._cache.extend(lease, len(self._tokens))
+            states = self._cache.prepare(lease, len(part))
             team = PREFILL if len(part) > 1 else DECODE
             with caller_pinned(self._model.pool):
-                logits = self._model.decoder.step([(part, lease.computed, wanted, lease.tables)], team)
+                logits = self._model.decoder.step([(part, lease.computed, wanted, lease.tables, states)], team)
             self._model.mapped_files.check()
             assert logits is not None
             self._cache.advance(lease, self._tokens, len(self._tokens))

@@ -25,7 +25,7 @@ from pyllama.engine.scheduler import Scheduler
 from pyllama.engine.task import Task, check_slot
 from pyllama.errors import BusyError, RequestError
 from pyllama.modelfile.files import replacing
-from pyllama.native.limits import FULL, WINDOW
+from pyllama.native.limits import FULL, STATE, WINDOW
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class SlotStore:
         self._between_steps = between_steps
         self._shape = shape
         self._origin = origin
-        self._piece_pages = max(1, PIECE_BYTES // sum(shape.page_bytes))
+        self._piece_pages = max(1, PIECE_BYTES // (sum(shape.page_bytes) or 1))
 
     def save(self, slot: int, folder: Path, name: str, owner: str = "") -> Transfer:
         """As much of the conversation as the cache still has."""
@@ -71,6 +71,7 @@ class SlotStore:
                 message_ends=list(conversation.message_ends),
                 owner=owner,
                 salt=conversation.scope.salt,
+                resume_points=list(conversation.resume_points),
             )
             with replacing(path) as scratch, scratch.open("wb") as file:
                 writer = Writer(file, header)
@@ -91,11 +92,11 @@ class SlotStore:
                     f"{name!r} holds {len(conversation.tokens)} tokens, but the context has {self._shape.context}; "
                     "raise --ctx-size"
                 )
-            windows = [page.window is not None for page in reader.pages()]
-            self._between_steps(partial(_require_room, name, conversation, windows))
+            resume_data = [key for i, page in enumerate(reader.pages(self._origin)) for key in _resume_keys(i, page)]
+            self._between_steps(partial(_require_room, name, conversation, resume_data))
 
-            pages = self._reader(file, name, owner).pages()
-            for first in range(0, len(windows), self._piece_pages):
+            pages = self._reader(file, name, owner).pages(self._origin)
+            for first in range(0, self._shape.pages_for(len(conversation.tokens)), self._piece_pages):
                 piece = list(itertools.islice(pages, self._piece_pages))
                 self._between_steps(partial(_copy_in, conversation, first, piece))
             restored = self._between_steps(partial(_adopt, slot, conversation), slot)
@@ -181,12 +182,19 @@ def _copy_out(conversation: Conversation, first: int, count: int, scheduler: Sch
     return pages
 
 
-def _require_room(name: str, conversation: Conversation, windows: list[bool], scheduler: Scheduler[Task]) -> None:
-    """For the pages that eviction would take last. The other windows are kept as far as there is room."""
+def _resume_keys(index: int, page: SavedPage) -> list[tuple[int, int]]:
+    """The kind of each piece of resume data in a page, and its key in a conversation's ranks."""
+    return [(WINDOW, index)] if page.window is not None else [(STATE, state.position) for state in page.states]
+
+
+def _require_room(
+    name: str, conversation: Conversation, resume_data: list[tuple[int, int]], scheduler: Scheduler[Task]
+) -> None:
+    """For what eviction would take last. The other resume data is kept as far as there is room."""
     shape = scheduler.cache.shape
     ranks = scheduler.cache.ranks_of(conversation)
-    vital = sum(saved and ranks.get(index) == Rank.VITAL for index, saved in enumerate(windows))
-    needed = len(windows) * shape.charge(FULL) + vital * shape.charge(WINDOW)
+    needed = shape.pages_for(len(conversation.tokens)) * shape.charge(FULL)
+    needed += sum(shape.charge(kind) for kind, key in resume_data if ranks.get(key) == Rank.VITAL)
     if needed > shape.cache_bytes:
         raise RequestError(
             f"{name!r} needs {-(-needed // 2**20)} MiB of cache, but there are {shape.cache_bytes // 2**20}; "

@@ -11,11 +11,11 @@ class Statistics:
         self.totals = Totals()
         self.last_requests: list[RequestStatus | None] = [None] * slots  # what ended last in each slot
 
-    def count_step(self, work: list[Work[Task]], drafts: int, seconds: float) -> None:
+    def count_step(self, work: list[Work[Task]], drafts: list[list[int]], seconds: float) -> None:
         """Call it before the tasks advance."""
         totals = self.totals
         prefills = 0
-        for item in work:
+        for item, draft in zip(work, drafts, strict=True):
             task = item.sequence
             if task.gap > 1 or not task.generated:  # a preempted reply that computes its tokens again counts too
                 prefills += 1
@@ -23,11 +23,12 @@ class Statistics:
                 if not task.steps:
                     totals.cached_tokens += task.cached
             task.steps += 1
+            task.drafted += len(draft)
+            totals.drafted_tokens += len(draft)
         if prefills:
             totals.prompt_seconds += seconds
         if prefills < len(work):
             totals.generated_seconds += seconds
-        totals.drafted_tokens += drafts
         totals.steps += 1
         totals.sequence_steps += len(work)
 

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from pyllama.engine.checks import check_fields, check_value, whole_number
 from pyllama.engine.kv.pages import KvShape
-from pyllama.engine.kv.prefix_cache import Miss
 from pyllama.engine.kv.prefix_tree import CacheScope, Match
+from pyllama.engine.kv.resume import Miss
+from pyllama.engine.kv.slots import Conversation
 from pyllama.engine.request import Done, Event, Failed, Progress, Reason, Request, Sink, Timings
 from pyllama.engine.scheduler import Sequence
 from pyllama.engine.status import RequestStatus
@@ -43,11 +44,15 @@ class Task(Sequence, ABC):
         end_ids = tokenizer.end_ids
         message_ends = [end for end, token in enumerate(tokens, 1) if token in end_ids]
         scope = CacheScope.of(request.owner, request.cache_salt)
-        super().__init__(tokens, message_ends, scope, request.cache_prompt, request.slot)
+        conversation = Conversation(tokens, len(tokens), message_ends, scope, request.resume_points)
+        super().__init__(conversation, request.cache_prompt, request.slot)
         self.request = request
         self.log = RequestLog(logger)  # its lines begin with the request's id
         self.cached = 0  # tokens that the cache had when it first ran
         self.steps = 0
+        self.drafted = 0  # tokens that steps have checked
+        self.accepted = 0  # of those
+        self.revision = 0  # counts the times that it has taken tokens back
         self.scheduled = False  # the scheduler has it, or has had it
         self.cancelled = False  # any thread may set it
         self.end: Done | Failed | None = None  # set once it wants no more steps
@@ -71,8 +76,12 @@ class Task(Sequence, ABC):
     def take_rows(self, rows: Rows) -> None:
         """Called after each step that it is in, with the rows that it wanted. These may be none."""
 
-    def guess(self, most: int) -> list[tuple[int, float]]:
-        """Up to `most` tokens that may come next, each with the chance that it and all before it are right."""
+    def room_for_drafts(self) -> int:
+        """How many tokens it may still write after the next one."""
+        return 0
+
+    def forced_tokens(self, most: int) -> list[int]:
+        """Up to `most` next tokens that spell what its constraints leave no choice about."""
         return []
 
     def started(self, match: Match | None, miss: Miss) -> None:
@@ -152,6 +161,8 @@ class Task(Sequence, ABC):
             generated_tokens=self.generated,
             generated_seconds=now - first_token,
             queue_seconds=started - self._submitted,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
         )
 
 
@@ -185,6 +196,8 @@ def _explain(match: Match | None, miss: Miss) -> str:
         return "the request bypasses the cache"
     if miss is Miss.WINDOW_EVICTED:
         return f"{match.known} match, but their window was evicted; a larger --cache-ram would keep it"
+    if miss is Miss.NO_SNAPSHOT:
+        return f"{match.known} match, but no later recurrent state is cached"
     if miss is Miss.EVICTED:
         return "what follows was evicted; a larger --cache-ram would keep it"
     if not match.known:

@@ -1,5 +1,6 @@
 """The library's keywords, and the engine's request that they stand for."""
 
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, TypedDict
@@ -31,6 +32,11 @@ class Settings(TypedDict, total=False):
     cache_type_v: str
     cache_ram: int | None
     speculate: bool
+    draft_model: str | os.PathLike[str] | None
+    draft_heads: int | None
+    draft_max: int | None
+    draft_min: int
+    draft_p_min: float
     mmap: bool | None
     mlock: bool
     check_tensors: bool

@@ -63,7 +63,7 @@ class Overrides:
         if self == Overrides():
             return file
         try:
-            changed = self._changed(file)
+            changed = self.applied_to_keys(file)
             describe(changed)
         except ModelError as error:
             describe(file)
@@ -71,7 +71,8 @@ class Overrides:
             raise ConfigError(f"{cause}; correct --override-kv and the RoPE flags") from None
         return changed
 
-    def _changed(self, file: ModelFile) -> ModelFile:
+    def applied_to_keys(self, file: ModelFile) -> ModelFile:
+        """Without checking that the result is a model."""
         given = self.override_kv or {}
         changed = replace(file, metadata={**file.metadata, **given})
         architecture = architecture_of(changed)

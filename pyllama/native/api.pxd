@@ -178,6 +178,8 @@ cdef extern from "api.h" nogil:
     ctypedef struct pl_sizes:
         int64_t shared_scratch, worker_scratch, state
         int64_t page[PL_KV_POOLS]
+        int64_t saved[PL_KV_POOLS]
+        int64_t saved_hidden[PL_KV_POOLS]
         int32_t kv_by_head
 
     ctypedef struct pl_state:

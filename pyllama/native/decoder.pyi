@@ -18,7 +18,7 @@ def measure(model: Model, limits: Limits) -> Sizes: ...
 class Decoder:
     model: Model
     page_bytes: tuple[int, int]  # 0 for a pool that no layer uses
-    state_bytes: int
+    sizes: Sizes
     cancel: Flag
     timed: bool
     def __init__(self, model: Model, limits: Limits) -> None: ...
@@ -44,7 +44,10 @@ class Decoder:
     def copy_page(self, pool: int, source: int, target: int) -> None: ...
     def discard_page(self, pool: int, page: int) -> None: ...
     def read_page(self, pool: int, page: int, first: int, count: int) -> bytearray:
-        """For each position, layer and KV head: K, then V, as rows of a GGUF tensor. The same on every CPU."""
+        """For each position, layer and KV head: K, then V, as rows of a GGUF tensor. The same on every CPU.
+
+        With draft heads, each position of one pool ends in its hidden state, as halves. Their own KV is left out.
+        """
     def write_page(self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
     def discard_state(self, buffer: int) -> None: ...
     def read_state(self, buffer: int, logged: int) -> bytearray:

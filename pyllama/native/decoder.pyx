@@ -38,7 +38,13 @@ def measure(Model model not None, limits):
     cdef pl_sizes sizes
     model.isa.table.measure(&model.description, &c, &sizes)
     return Sizes(
-        sizes.shared_scratch, sizes.worker_scratch, (sizes.page[0], sizes.page[1]), sizes.state, bool(sizes.kv_by_head)
+        shared_scratch=sizes.shared_scratch,
+        worker_scratch=sizes.worker_scratch,
+        page_bytes=(sizes.page[0], sizes.page[1]),
+        position_bytes=(sizes.saved[0], sizes.saved[1]),
+        hidden_bytes=(sizes.saved_hidden[0], sizes.saved_hidden[1]),
+        state_bytes=sizes.state,
+        kv_by_head=bool(sizes.kv_by_head),
     )
 
 
@@ -49,7 +55,8 @@ cdef class Decoder:
     cdef pl_limits limits
     cdef readonly Model model
     cdef readonly tuple page_bytes
-    cdef readonly int64_t state_bytes
+    cdef readonly object sizes
+    cdef int64_t state_bytes
     cdef readonly Flag cancel
     cdef public bint timed
 
@@ -57,8 +64,8 @@ cdef class Decoder:
         if model.pool is None or model.unmapped:
             raise ValueError("the model has no memory yet")
         self.model, self.isa, self.limits, self.cancel = model, model.isa.table, checked(limits), Flag()
-        sizes = measure(model, limits)
-        self.page_bytes, self.state_bytes = sizes.page_bytes, sizes.state_bytes
+        self.sizes = measure(model, limits)
+        self.page_bytes, self.state_bytes = self.sizes.page_bytes, self.sizes.state_bytes
         self.handle = self.isa.create(model.pool.handle, &model.description, &self.limits)
         if not self.handle:
             raise MemoryError
@@ -145,7 +152,7 @@ cdef class Decoder:
             entries.push_back(s)
             outputs += s.outputs
         cdef size_t first_state = 0
-        for index in range(0 if rehearsal else entries.size()):
+        for index in range(0 if rehearsal else <int>entries.size()):
             entries[index].new_states = new_states.data() + first_state
             first_state += entries[index].new_state_count
 
@@ -179,7 +186,7 @@ cdef class Decoder:
 
     def read_page(self, int pool, int page, int first, int count):
         self.check_page(pool, page)
-        saved = bytearray(count * self.page_bytes[pool] // PL_PAGE_TOKENS)
+        saved = bytearray(count * self.saved_bytes(pool))
         self.transfer(pool, page, first, count, saved, False)
         return saved
 
@@ -187,10 +194,13 @@ cdef class Decoder:
         self.check_page(pool, page)
         self.transfer(pool, page, first, count, saved, True)
 
+    cdef saved_bytes(self, int pool):
+        return self.sizes.position_bytes[pool] + self.sizes.hidden_bytes[pool]
+
     cdef transfer(self, int pool, int page, int first, int count, const uint8_t[::1] saved, bint restore):
         if not (0 <= first and 0 < count <= PL_PAGE_TOKENS - first):
             raise ValueError("the positions lie outside a page")
-        if saved.shape[0] != count * self.page_bytes[pool] // PL_PAGE_TOKENS:
+        if saved.shape[0] != count * self.saved_bytes(pool):
             raise ValueError("the bytes do not match the positions")
         cdef uint8_t* data = <uint8_t*>&saved[0]
         self.model.pool.claim()

@@ -25,5 +25,7 @@ class Sizes:
     shared_scratch: int
     worker_scratch: int
     page_bytes: tuple[int, int]  # 0 for a pool that no layer uses
+    position_bytes: tuple[int, int]  # what reading a page gives for each position: first the trunk's KV,
+    hidden_bytes: tuple[int, int]  # and then, for draft heads, its hidden state
     state_bytes: int  # of one buffer; 0 if no layer is recurrent
     kv_by_head: bool  # else whole pages are dealt to the nodes

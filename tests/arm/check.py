@@ -23,7 +23,11 @@ PROGRAMS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "apt-get", "dpkg-deb")
 # Emulation is some 30 times slower, so these are the fewest tests that reach every kernel.
 TESTS = {
     "tests/native/test_matmul.py": ["against_gguf and 33", "any_number", "faulty_input", "every_fp16"],
-    "tests/models/test_against_llama_cpp.py": ["quantized_weights and step35-Q4_0", "token_by_token and afmoe"],
+    "tests/models/test_against_llama_cpp.py": [
+        "quantized_weights and step35-Q4_0",
+        "token_by_token and afmoe",
+        "quantized_weights and qwen3next and q8_0",
+    ],
     "tests/native/test_same_bits.py": ["step35 and 5-37", "nodes and 2-5 and step35", "leftovers"],
 }
 

@@ -107,7 +107,7 @@ def test_running_out_of_memory_fails_one_request_alone(place):
     owner, name = {
         "sampling": (unlucky.generation._sampler, "quick_draw"),
         "listener": (unlucky.generation, "_sink"),
-        "drafting": (unlucky.generation._drafter, "guess"),
+        "drafting": (unlucky.generation, "forced_tokens"),
         "step": (engine.decoder, "step"),
     }[place]
     with pytest.MonkeyPatch.context() as patch:

@@ -8,12 +8,12 @@ import pytest
 
 from pyllama.engine.request import Done, Failed, Request, Token
 from pyllama.engine.sampling.settings import Sampling
-from pyllama.engine.speculation import DraftCost
 from pyllama.errors import RequestError
 from pyllama.text.grammar.grammar import Grammar, Thinking
 from pyllama.text.grammar.tool_calls import calls_in_text
 from pyllama.text.reply.syntaxes import HERMES
 from pyllama.text.reply.tools import Tool
+from tests.support.drafts import check_all_guesses
 from tests.support.replies import open_engine, random_prompt, together
 
 REPEATS = {"repeat_penalty": 1.1, "dry_multiplier": 0.1, "xtc_probability": 0.3, "typical_p": 0.98}
@@ -36,7 +36,7 @@ def collect(events):
 @pytest.fixture
 def on_every_schedule(tiny_file, monkeypatch):
     """Gives a request's text, once it has been the same alone, with drafts and after preemption."""
-    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])  # without a clock
+    check_all_guesses(monkeypatch, 5)
     prompt = random_prompt("prompt", 250)
 
     def reply_text(**fields):
@@ -83,7 +83,7 @@ def test_a_grammar_that_fails_midway_fails_only_its_request(tiny_file):
 
 
 def test_banned_strings_alone_with_drafts_and_after_preemption(tiny_file, monkeypatch):
-    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])
+    check_all_guesses(monkeypatch, 5)
     prompt, path = random_prompt("prompt", 250), tiny_file("step35")
     free = {"sampling": Sampling(seed=1, **REPEATS), "grammar": GUIDED["grammar"]}
     fields = free | {"banned_strings": ["BBB", "abab"], "top_logprobs": 1}

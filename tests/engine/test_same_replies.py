@@ -5,13 +5,14 @@ import functools
 import pytest
 
 from pyllama.engine import engine as engine_module
-from pyllama.engine.speculation import DraftCost
 from pyllama.errors import BusyError
+from tests.support.drafts import check_all_guesses
 from tests.support.replies import Reply, ask, open_engine, random_prompt, together
 from tests.support.tiny_models import Q8_0
 
 PROMPT, LENGTH = random_prompt("prompt", 250), 80  # the reply crosses a page and a chunk of attention
 OTHER_MODELS = ["afmoe-f16", "llama-q8_0", "mimo2-q8_0", "minimax-m3-f16", "deepseek32-q8_0", "deepseek4-f16"]
+OTHER_MODELS += ["qwen35moe-q8_0"]
 
 
 @pytest.fixture(
@@ -44,7 +45,7 @@ def test_in_a_crowd(start, alone):
 def test_from_a_partial_hit_and_then_a_full_one(start, alone, shared):
     with start() as engine:
         ask(engine, PROMPT[:shared] + random_prompt("other", 90), 5)
-        for cached in (shared, len(PROMPT) - 1):
+        for cached in (0 if engine.kv.state_bytes else shared, len(PROMPT) - 1):  # no snapshot is at the fork yet
             reply = ask(engine, PROMPT, LENGTH)
             assert (reply.cached, reply.tokens) == (cached, alone)
 
@@ -73,7 +74,7 @@ def test_after_preemption(start, alone, cache_ram):
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_speculation(start, monkeypatch, temperature):
-    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])  # without a clock
+    check_all_guesses(monkeypatch, 5)
     prompt = [*PROMPT, *(10 + token % 3 for token in PROMPT[:60])]  # it suggests wrong drafts
     sampling = {"temperature": temperature, "logit_bias": {10: 30, 11: 30, 12: 30}}  # few tokens, so text repeats
     runs = []

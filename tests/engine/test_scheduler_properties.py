@@ -6,22 +6,29 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from pyllama.engine.drafts.cost import DraftCost
 from pyllama.engine.embedding import POOLINGS, Embedding
 from pyllama.engine.kv.slots import Conversation
 from pyllama.engine.request import Done, Failed, Request
-from pyllama.engine.speculation import DraftCost
 from tests.support.fake_model import END, PAGE_BYTES, TOKENIZER, FakeEngine, cells_of, hidden_row, reply_to
 
 SEEDS = range(20)
 
 
 class Trial:
-    def __init__(self, seed):
+    def __init__(self, seed, recurrent):
         self.random = rng = random.Random(seed)
         parallel = rng.choice([1, 2, 3, 5])
+        window = 0 if recurrent else rng.choice([0, 1, 3, 4, 9, 16, 200])
+        fixed = rng.choice([0, 0, 3])
         self.engine = FakeEngine(
+            recurrent=recurrent,
+            snapshot_interval=rng.choice([5, 16, 100]),
+            heads=rng.choice([0, 1, 3]) if window != 1 else 0,
+            draft_min=fixed,
+            draft_max=fixed or None,
             page_tokens=rng.choice([1, 2, 3, 4, 8]),
-            window=rng.choice([0, 1, 3, 4, 9, 16, 200]),
+            window=window,
             context=rng.choice([12, 40, 64]),
             parallel=parallel,
             step_tokens=max(parallel, rng.choice([1, 5, 16, 64])),
@@ -45,11 +52,12 @@ class Trial:
             self.check(call)
         for embedding, expected in self.embeddings:
             assert np.array_equal(embedding.answer.result(0), np.float32(expected))
-        assert self.engine.cache.held == [0, 0]
+        assert self.engine.cache.held == [0, 0, 0]
         status = self.engine.loop.status()
         totals = status.totals
         assert totals.generated_tokens == sum(len(call.reply) for call in self.calls)
         self.seen.update(preempted=status.preemptions, accepted=totals.accepted_tokens, hit=totals.cached_tokens)
+        self.seen.update(head_rows=self.engine.decoder.head_rows)
         self.seen.update(rejected=totals.drafted_tokens - totals.accepted_tokens)
         return self.seen
 
@@ -74,6 +82,8 @@ class Trial:
         length = rng.choice([0, 1, 5, 20, 100])
         prompt = text[: shape.context - 1] or [1]
         fields = {"cache_prompt": rng.random() < 0.9, "slot": slot, "cache_salt": rng.choice(["", "", "", "salt"])}
+        if rng.random() < 0.5:
+            fields["resume_points"] = sorted({rng.randint(1, len(prompt)) for _ in range(3)} - {len(prompt)})
         self.calls.append(self.engine.submit(prompt, length, **fields))
 
     def embed(self):
@@ -132,13 +142,14 @@ def untimed_drafts(monkeypatch):
     monkeypatch.setattr(DraftCost, "record", lambda *_: None)
 
 
-def test_every_page_is_accounted_for_and_every_request_ends_rightly():
+@pytest.mark.parametrize("recurrent", [False, True])
+def test_every_page_and_state_is_accounted_for_and_every_request_ends_rightly(recurrent):
     seen = Counter()
     for seed in SEEDS:
         try:
-            seen += Trial(seed).run()
+            seen += Trial(seed, recurrent).run()
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
-    for kind in ("preempted", "accepted", "rejected", "hit", "abandoned", "restored"):
+    for kind in ("preempted", "accepted", "rejected", "hit", "abandoned", "restored", "head_rows"):
         assert seen[kind] >= 10, seen

@@ -21,6 +21,7 @@ from pyllama.models.spec import (
     Matrix,
     Mlp,
     ModelSpec,
+    Recurrence,
     Rope,
     Router,
     Streams,
@@ -206,6 +207,11 @@ MISTAKES = {
     "newest blocks": ("minimax-m3", BlockIndexer, "newest", 2),
     "block indexer's q norm": ("minimax-m3", BlockIndexer, "q_norm", None),
     "block indexer's k norm": ("minimax-m3", BlockIndexer, "k_norm", None),
+    "tiled value heads": ("qwen35moe", Recurrence, "tiled", False),
+    "grouped value heads": ("qwen3next", Recurrence, "tiled", True),
+    "decay of the state": ("qwen35moe", Recurrence, "decay_bias", lambda layer: layer.decay),
+    "norm of a recurrent head": ("qwen35moe", Recurrence, "head_norm", None),
+    "gate of the shared expert": ("qwen35moe", FeedForward, "shared_gate", None),
 }
 
 

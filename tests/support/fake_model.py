@@ -1,7 +1,9 @@
 """The real loop, scheduler and cache over a model whose pages record what was written to them.
 
 A position's cell holds a hash of all the tokens up to it. A step reads every cell that attention would, so a wrong
-hit, a missing window page or a page with two owners fails an assertion or changes the reply.
+hit, a missing window page or a page with two owners fails an assertion or changes the reply. A state buffer
+holds its position and the hashes from there to the end of its log. Draft heads write cells of their own, which they
+check in the same way.
 """
 
 from collections import Counter
@@ -9,19 +11,21 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from pyllama.engine.config import EngineConfig
 from pyllama.engine.generation import Generation
-from pyllama.engine.kv.pages import KvShape
+from pyllama.engine.kv.pages import KINDS, KvShape
 from pyllama.engine.kv.prefix_tree import NO_PAGE
 from pyllama.engine.loop import Loop
 from pyllama.engine.request import Done, Failed, Request, Token
 from pyllama.engine.sampling.settings import Sampling
 from pyllama.engine.startup.mapped_files import MappedFiles
-from pyllama.native.limits import FULL, WINDOW
+from pyllama.native.limits import FULL, STATE, WINDOW
 
 END = 7  # ends a message. The model itself writes only the tokens below WRITTEN
 WRITTEN = 3
 TOKENIZER = SimpleNamespace(size=8, end_ids=frozenset([END]), piece=lambda id, special: b"%d" % id)
 PAGE_BYTES = (4096, 3 * 4096)
+STATE_BYTES = 5 * 4096
 _LOGITS = np.eye(TOKENIZER.size, dtype=np.float32)
 
 
@@ -54,7 +58,9 @@ def reply_to(prompt, length):
 class FakeDecoder:
     def __init__(self, shape):
         self.shape = shape
-        self.memory = [{}, {}]  # the pages that take memory; a cell is (token, hash)
+        self.memory = [{}, {}, {}]  # the pages and states that take memory; a cell is (token, hash)
+        self.head_cells = {}  # by kind, page, slot and head
+        self.head_rows = 0
         self.steps = []  # the (position, count) of each sequence in each finished step
         self.during_step = lambda: None
         self.cancelled = False
@@ -64,12 +70,16 @@ class FakeDecoder:
         assert 0 <= page < self.shape.capacity[kind]
         return self.memory[kind].setdefault(int(page), [None] * self.shape.page_tokens)
 
-    def step(self, sequences, team, hidden=False):
+    def step(self, sequences, team, hidden=False, draft_head=None):
         shape, size = self.shape, self.shape.page_tokens
         assert len(sequences) <= shape.parallel and sum(len(tokens) for tokens, *_ in sequences) <= shape.step_tokens
+        if draft_head is not None:
+            return np.array([row for sequence in sequences for row in self._draft(draft_head, *sequence)])
         self.during_step()
+        buffers = [buffer for *_, states in sequences for buffer, _ in states[1:]]
+        assert len(set(buffers)) == len(buffers) and not {s[4][0][0] for s in sequences if s[4]} & set(buffers)
         rows, written = [], set()
-        for tokens, start, outputs, tables in sequences:
+        for tokens, start, outputs, tables, states in sequences:
             assert tokens and start + len(tokens) <= shape.context
             past = self._read(FULL, tables, 0, start)
             assert [cell for _, cell in past] == cells_of([token for token, _ in past])
@@ -77,6 +87,8 @@ class FakeDecoder:
                 first = max(0, start + 1 - shape.window)
                 assert self._read(WINDOW, tables, first, start) == past[first:]
             cells = cells_of(tokens, past[-1][1] if past else 1)
+            if shape.state_bytes:
+                self._advance_states(states, [1, *(cell for _, cell in past)], cells)
             for position, cell in enumerate(zip(tokens, cells, strict=True), start):
                 for kind in (FULL, WINDOW) if shape.window else (FULL,):
                     place = kind, tables[kind][position // size], position % size
@@ -89,6 +101,45 @@ class FakeDecoder:
         self.steps.append([(start, len(tokens)) for tokens, start, *_ in sequences])
         return np.array(rows, np.float32)
 
+    def _advance_states(self, states, past, cells):
+        """`past` has the hash before each position, up to the first new token."""
+        (buffer, base), *wanted = states
+        assert (base, len(past)) == (0, 1) if buffer < 0 else self.state_at(buffer, base, len(past) - 1) == past[-1]
+        cells, log = past + cells, self.shape.state_log
+        positions = [base] + [position for _, position in wanted]
+        assert positions == sorted(positions) and len(cells) - 1 - log <= positions[-1] < len(cells)
+        for buffer, position in wanted:
+            assert 0 <= buffer < self.shape.capacity[STATE]
+            self.memory[STATE][buffer] = None if self.cancelled else (position, cells[position : position + 1 + log])
+
+    def state_at(self, buffer, base, position):
+        found, cells = self.memory[STATE][buffer]
+        assert found == base <= position
+        return cells[position - base]
+
+    def _draft(self, head, tokens, start, outputs, tables):
+        """A head is right unless its cell is a multiple of 5. It leaves a wrong cell where its hidden state goes."""
+        size, kind = self.shape.page_tokens, WINDOW if self.shape.window else FULL
+
+        def place(position):
+            return kind, tables[kind][position // size], position % size, head
+
+        def hidden(position):
+            return self._read(kind, tables, position, position + 1)[0][1] if position >= 0 else 1
+
+        self.head_rows += len(tokens)
+        end = start + len(tokens)
+        for position, token in enumerate(tokens, start):
+            self.head_cells[place(position)] = cell = chain(hidden(position - 1), token)
+        if not outputs:
+            return []
+        self.page(kind, place(end - 1)[1])[(end - 1) % size] = (None, cell)
+        first = max(0, end + 1 - self.shape.window) if self.shape.window else 0  # its own window is one shorter
+        assert [self.head_cells[place(position)] for position in range(first, end)] == list(
+            map(hidden, range(first, end))
+        )
+        return [5 * _LOGITS[(next_token(cell) + (cell % 5 == 0)) % WRITTEN]]
+
     def _read(self, kind, tables, start, end):
         size = self.shape.page_tokens
         pages = tables[kind][start // size : -(-end // size)]
@@ -96,6 +147,16 @@ class FakeDecoder:
 
     def copy_page(self, kind, source, target):
         self.page(kind, target)[:] = self.page(kind, source)
+
+    def discard_state(self, buffer):
+        self.memory[STATE].pop(buffer, None)
+
+    def read_state(self, buffer, logged):
+        base, cells = self.memory[STATE][buffer]
+        return base, cells[: 1 + logged]
+
+    def write_state(self, buffer, logged, saved):
+        self.memory[STATE][buffer] = saved
 
     def discard_page(self, kind, page):
         self.memory[kind].pop(page, None)
@@ -130,15 +191,19 @@ class Call:
 class FakeEngine:
     """The test runs the loop itself, unless it starts the loop's thread."""
 
-    def __init__(self, *, speculate=False, **shape):
+    def __init__(self, *, speculate=False, heads=0, recurrent=False, draft_min=0, draft_max=None, **shape):
         usual = {"page_tokens": 4, "window": 10, "context": 400, "parallel": 4, "step_tokens": 16, "cache_bytes": 2**24}
+        if recurrent:
+            usual |= {"window": 0, "state_bytes": STATE_BYTES, "state_log": 3, "snapshot_interval": 64}
         shape = usual | shape
         self.shape = KvShape(page_bytes=PAGE_BYTES if shape["window"] else (PAGE_BYTES[FULL], 0), **shape)
         self.decoder = FakeDecoder(self.shape)
         self.model = SimpleNamespace(
             kv=self.shape, decoder=self.decoder, mapped_files=MappedFiles([]), pin_caller=lambda: None, tuner=None
         )
-        self.loop = Loop(self.model, speculate)
+        attention = SimpleNamespace(window=max(0, self.shape.window - 1))
+        self.model.draft_heads = [SimpleNamespace(layer=SimpleNamespace(attention=attention))] * heads
+        self.loop = Loop(self.model, EngineConfig(speculate=speculate, draft_min=draft_min, draft_max=draft_max))
         self.scheduler = self.loop.scheduler
         self.cache = self.scheduler.cache
 
@@ -181,19 +246,41 @@ class FakeEngine:
             assert len(node.tokens) == shape.page_tokens or (node.users <= 1 and not node.children)
             assert node.window_page != NO_PAGE or not node.window_users
         owned = [node.page for node in nodes], [node.window_page for node in nodes if node.window_page != NO_PAGE]
-        for kind, held in ((FULL, users), (WINDOW, window_users)):
-            spare = [page for pages in allocator._free[kind] for page in pages.committed + pages.discarded]
-            touched = [range(node, free.untouched, shape.nodes) for node, free in enumerate(allocator._free[kind])]
+        states, state_users = self._checked_states(leases, [*nodes, *cache.roots.values()])
+        owned += ([state.buffer for state in states],)
+        helds = users, window_users, state_users
+        for kind, held in zip(KINDS, helds, strict=True):
+            lists = allocator._free[kind]
+            spare = [page for pages in lists for page in pages.committed + pages.discarded]
+            touched = [range(node, free.untouched, len(lists)) for node, free in enumerate(lists)]
             assert sorted(owned[kind] + spare) == sorted(page for pages in touched for page in pages)
             assert allocator.used[kind] == len(owned[kind])
             assert cache.held[kind] == len(held) <= shape.running_pages[kind]
-        idle = (len(owned[FULL]) - len(users)) * PAGE_BYTES[FULL]
-        idle += (len(owned[WINDOW]) - len(window_users)) * PAGE_BYTES[WINDOW]
-        assert idle == self.loop.status().cache_bytes <= shape.cache_bytes
-        memory = sum(len(pages) * size for pages, size in zip(self.decoder.memory, PAGE_BYTES, strict=True))
+        sizes = *PAGE_BYTES, STATE_BYTES
+        idle = sum((len(owned[kind]) - len(helds[kind])) * sizes[kind] for kind in KINDS)
+        assert idle <= shape.cache_bytes
+        assert idle == self.loop.status().cache_bytes or any(lease.next_state for lease in leases)
+        memory = sum(len(pages) * size for pages, size in zip(self.decoder.memory, sizes, strict=True))
         assert memory <= shape.running_bytes + shape.cache_bytes + sum(PAGE_BYTES)
         slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler.slots.free
         assert sorted(slots) == list(range(shape.parallel))
+
+    def _checked_states(self, leases, nodes):
+        """All of them, and how many leases hold each."""
+        users = Counter(state for lease in leases for state in (lease.state, lease.next_state) if state)
+        states = {*users, *(state for lease in leases for state in lease.next_snapshots)}
+        for node in nodes:
+            for tail, state in node.snapshots.items():
+                assert (state.anchor, state.tail) == (node, tail) and (not tail or node.leads_to(tail))
+                before = self.decoder.page(FULL, node.page)[-1][1] if node.tokens else 1
+                assert (
+                    self.decoder.state_at(state.buffer, state.base, state.position)
+                    == [before, *cells_of(tail, before)][-1]
+                )
+                assert bool(state.users) != ((state, STATE) in self.cache._queue._live)
+                states.add(state)
+        assert all(state.users == users[state] for state in states)
+        return states, users
 
     def _checked_tree(self, root, cell):
         found, stack = [], [(root, cell)]

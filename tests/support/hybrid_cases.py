@@ -1,10 +1,14 @@
 """Tiny models with recurrent layers."""
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tests.support.tiny_case import BASE, Case, head_keys
+
+if TYPE_CHECKING:
+    from tests.support.tiny_models import _Maker
 
 # fmt: off
 _QWEN35 = BASE.but(head_keys(4, 2, 96) | {
@@ -40,15 +44,15 @@ HYBRID_CASES: dict[str, Case] = {
 # fmt: on
 
 
-def is_recurrent(make, index):
+def is_recurrent(make: "_Maker", index: int) -> bool:
     if "recurrent" not in make.case.features or index >= make.key("block_count") - make.key("nextn_predict_layers", 0):
         return False
     if listed := make.case.keys.get("attention.recurrent_layers"):
-        return listed[index]
-    return (index + 1) % make.key("full_attention_interval") != 0
+        return bool(listed[index])
+    return bool((index + 1) % make.key("full_attention_interval"))
 
 
-def add_recurrence(make, index):
+def add_recurrence(make: "_Maker", index: int) -> None:
     block, weights = f"blk.{index}", make.weights
     size, key_heads, heads = (make.key(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank"))
     channels = (2 * key_heads + heads) * size

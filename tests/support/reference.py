@@ -15,9 +15,9 @@ def reference_logits(spec, tokens):
 
 def reference_drafts(spec, tokens, count):
     """The logits of the draft heads for the next `count` tokens, each of which is the argmax of the row before."""
-    hidden = _trunk(spec, tokens[:-1])
+    hidden = _trunk(spec, tokens)
     hidden = _norm(hidden, spec.output_norm if spec.hidden_after_norm else None, spec.epsilon)
-    hidden, tokens, rows = np.concatenate([np.zeros_like(hidden[:1]), hidden]), list(tokens), []
+    hidden, tokens, rows = np.concatenate([np.zeros_like(hidden[:1]), hidden[:-1]]), list(tokens), []
     for index in range(count):
         head = spec.draft_heads[min(index, len(spec.draft_heads) - 1)]
         halves = (_matrix(head.embedding)[tokens], head.token_norm), (hidden, head.hidden_norm)

@@ -35,6 +35,7 @@ class Reply:
             assert not isinstance(event, Failed), event
             self.tokens += [event] if isinstance(event, Token) else []
         self.ids = [token.id for token in self.tokens]
+        self.drafted, self.accepted = event.timings.drafted_tokens, event.timings.accepted_tokens
         self.cached, self.slot = event.timings.cached_tokens, event.slot
         return self
 

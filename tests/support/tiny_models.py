@@ -140,7 +140,7 @@ def write_model(
     for key, value in {**keys, **_tokenizer(), **(metadata or {})}.items():
         if value is not None:
             add[type(value)](key, value)
-    for tensor, values in {**_weights(case), **(tensors or {})}.items():
+    for tensor, values in {**weights_of(case), **(tensors or {})}.items():
         if stored and tensor in stored:
             writer.add_tensor(tensor, stored[tensor][0], raw_dtype=stored[tensor][1])
         elif values is not None and values.dtype == np.int32:
@@ -218,7 +218,7 @@ class _Maker:
             self.weights[name] = np.concatenate([self.weights.pop(part) for part in parts], axis)
 
 
-def _weights(case: Case) -> Weights:
+def weights_of(case: Case) -> Weights:
     make = _Maker(case)
     head_size = make.key("attention.key_length", make.width // make.key("attention.head_count"))
     logit_gain = LOGIT_SPREAD * make.key("logit_scale", 1.0)
@@ -246,12 +246,22 @@ def _weights(case: Case) -> Weights:
             _attention(make, index, head_size)
         _feed_forward(make, index)
         if index >= blocks - make.key("nextn_predict_layers", 0) and "false_draft" not in case.features:
-            make.matrix(f"blk.{index}.nextn.eh_proj", make.width, 2 * make.width)
-            make.norm(f"blk.{index}.nextn.enorm")
-            make.norm(f"blk.{index}.nextn.hnorm")
+            _draft_head(make, f"blk.{index}.nextn")
     if "compressed" in case.features:
         add_connections_and_hashes(make, VOCABULARY)
     return make.weights
+
+
+def _draft_head(make: _Maker, name: str) -> None:
+    make.matrix(f"{name}.eh_proj", make.width, 2 * make.width)
+    make.norm(f"{name}.enorm")
+    make.norm(f"{name}.hnorm")
+    if "head_norms" in make.case.features:
+        make.norm(f"{name}.shared_head_norm")
+    if "head_outputs" in make.case.features:
+        make.matrix(f"{name}.shared_head_head", VOCABULARY, make.width, gain=LOGIT_SPREAD)
+    if "head_embeddings" in make.case.features:
+        make.add(f"{name}.embed_tokens.weight", (VOCABULARY, make.width), 1.0)
 
 
 def _attention(make: _Maker, index: int, size: int) -> None:
@@ -291,7 +301,12 @@ def _attention(make: _Maker, index: int, size: int) -> None:
 def _feed_forward(make: _Maker, index: int) -> None:
     block, experts = f"blk.{index}", make.key("expert_count")
     make.norm(f"{block}.{'post_attention' if 'ffn_norm_after_attention' in make.case.features else 'ffn'}_norm")
-    if not experts or index < make.key("leading_dense_block_count", 0):
+    is_head = index >= make.key("block_count") - make.key("nextn_predict_layers", 0)
+    if (
+        not experts
+        or index < make.key("leading_dense_block_count", 0)
+        or (is_head and "dense_heads" in make.case.features)
+    ):
         make.mlp(block, "", make.key("feed_forward_length"))
         return
     make.matrix(f"{block}.ffn_gate_inp", experts, make.width)

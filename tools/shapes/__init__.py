@@ -5,8 +5,9 @@ fewer layers or experts, so that it can be written and timed.
 """
 
 from collections.abc import Callable
+from functools import partial
 
-from tools.shapes import afmoe, deepseek, deepseek4, glm4moe, gpt_oss, mimo2, minimax, step35
+from tools.shapes import afmoe, deepseek, deepseek4, glm4moe, gpt_oss, mimo2, minimax, qwen_hybrid, step35
 from tools.shapes.parts import Shape
 
 FLAGSHIPS: dict[str, Callable[[], Shape]] = {
@@ -23,6 +24,7 @@ FLAGSHIPS: dict[str, Callable[[], Shape]] = {
     "Kimi-K2": deepseek.kimi_k2,
     "GLM-5": deepseek.glm_5,
     "GLM-5.2": deepseek.glm_5_2,
+    "Qwen3.5-397B": qwen_hybrid.flagship,
 }
 
 # Each takes the keyword `experts`.
@@ -32,6 +34,9 @@ SLICES: dict[str, Callable[..., Shape]] = {
     "glm-5": deepseek.glm_5_slice,
     "gpt-oss": gpt_oss.three_layers,
     "kimi-k2": deepseek.kimi_k2_slice,
+    "qwen3.5": qwen_hybrid.four_layers,
     "step35": step35.four_layers,
+    "step35-mtp": partial(step35.four_layers, draft_heads=3),
     "step35-whole": step35.whole_depth,
+    "step35-whole-mtp": partial(step35.whole_depth, draft_heads=3),
 }

@@ -26,6 +26,7 @@ class Tensor:
     shape: tuple[int, ...]  # NumPy order: the input width comes last
     type: Q = Q.F32
     std: float | None = None  # default: 1 / sqrt(input width)
+    mean: float = 0.0  # of an F32 tensor; a norm's is 1 more
     bound: int = 0  # of an I32 tensor, whose rows hold different numbers below it
 
     @property

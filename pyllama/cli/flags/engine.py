@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from pyllama.cli.flags.drafts import DRAFTS, with_draft_types
 from pyllama.cli.flags.overrides import overrides
 from pyllama.cli.flags.readers import choice, integer
 from pyllama.cli.flags.table import Flag, Flags, fields_of, nothing
@@ -120,8 +121,7 @@ ENGINE = [
     Flag("-ctv --cache-type-v TYPE", engine.cache_type_v, f"values as {_KV_NAMES}", _KV_TYPE),
     Flag("-cram --cache-ram MIB", engine.cache_ram,
          "KV kept for later requests; 0: none, -1: all that fits (default: from the free memory)", integer(-1)),
-    Flag("--no-speculate", engine.speculate,
-         "do not guess tokens from the context; results are the same", stores=False),
+    *DRAFTS,
     Flag("-t --threads N", engine.threads,
          "threads for generation (default: the fastest number, up to one for each core)", _count()),
     Flag("-tb --threads-batch N", engine.threads_batch, "threads for prompts (default: as -t)", _count()),
@@ -151,4 +151,5 @@ def engine_config(flags: Flags) -> EngineConfig:
     parts = flags.settings(_EngineParts)
     cpus, cpus_batch = parts.cpu_mask | parts.cpu_range, parts.cpu_mask_batch | parts.cpu_range_batch
     config = _LOAD_MODES[parts.load_mode or "auto"]
+    config = with_draft_types(config, flags)
     return flags.over(replace(config, cpus=cpus or None, cpus_batch=cpus_batch or None, overrides=overrides(flags)))

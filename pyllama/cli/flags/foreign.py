@@ -71,9 +71,10 @@ IGNORED = {
         -cms --checkpoint-min-step N, -ctx-ckpt-i --ctx-checkpoints-interval N
         -ctx-ckpt-t --ctx-checkpoints-tolerance N, -ctx-ckpt-e --ctx-checkpoints-eviction MODE
     """),
-    "tokens are drafted from the context, with no second model": _flags("""
-        -md --model-draft FILE, -hfd -hfrd --hf-repo-draft REPO, --spec-* [VALUE], --spec-replace FROM TO
-        --draft --draft-n --draft-max N, --draft-min --draft-n-min N, --draft-p-min X, --draft-p-split X
+    "drafts come from MTP heads and from the context, with no second model": _flags("""
+        -hfd -hfrd --hf-repo-draft REPO, --spec-* [VALUE], --spec-replace FROM TO
+        --draft-min --draft-n-min N, --draft-p-split X, --recurrent-ckpt-mode MODE
+        -mtprot --mtp-requantize-output-tensor TYPE
         -ngld --gpu-layers-draft --n-gpu-layers-draft N, -devd --device-draft LIST, -cd --ctx-size-draft N
         --no-spec-draft-backend-sampling
         -td --threads-draft N, -tbd --threads-batch-draft N, -ctkd --cache-type-k-draft TYPE
@@ -81,7 +82,7 @@ IGNORED = {
         -ncmoed --n-cpu-moe-draft N, -Cd --cpu-mask-draft MASK, -Crd --cpu-range-draft RANGE
         -Cbd --cpu-mask-batch-draft MASK, --cpu-strict-draft N, --cpu-strict-batch-draft N, --prio-draft N
         --prio-batch-draft N, --poll-draft N, --poll-batch-draft N, -lcs --lookup-cache-static FILE
-        -lcd --lookup-cache-dynamic FILE, -mtp --multi-token-prediction, -no-mtp --no-multi-token-prediction
+        -lcd --lookup-cache-dynamic FILE
     """),
     "the model's own template is used, or the one that --chat-template gives": _flags("--no-jinja"),
     "the log and the chat page have one form": _flags("""

@@ -6,59 +6,25 @@ so two sequences that have computed the same page simply go on with one copy.
 Between any two calls, these hold; `audit` in tests/support/fake_model.py checks them.
 - Each page belongs to one node, or else is free in the allocator.
 - A page is "held" while a running sequence needs it, and otherwise "idle". Only idle pages are evicted.
-- A lease holds the FULL pages of all its nodes, but WINDOW pages only as far back as its next token attends,
-  or up to a page further if it may go back.
+- A lease holds the FULL pages of all its nodes, and the resume data for its next token.
 - Idle pages take at most `shape.cache_bytes`. So the allocator always has what the scheduler has promised.
 - Only leaves are removed, so every node can be reached from its root.
 """
 
 from collections.abc import Sequence
-from enum import Enum, auto
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from pyllama.engine.kv import prefix_tree
-from pyllama.engine.kv.eviction import (
-    Boundary,
-    EvictionHistory,
-    EvictionQueue,
-    Rank,
-    Ranks,
-    boundaries_of,
-    window_ranks,
-)
-from pyllama.engine.kv.pages import KINDS, KvShape, PageAllocator, PageStore, SavedPage
-from pyllama.engine.kv.prefix_tree import NO_PAGE, CacheScope, Match, Node, window_start
+from pyllama.engine.kv.eviction import Boundary, EvictionHistory, Rank, Ranks
+from pyllama.engine.kv.lease import Lease
+from pyllama.engine.kv.ledger import Ledger
+from pyllama.engine.kv.pages import KvShape, PageStore, SavedPage
+from pyllama.engine.kv.prefix_tree import NO_PAGE, CacheScope, Match, Node
+from pyllama.engine.kv.resume import Miss, ResumeData, States
 from pyllama.engine.kv.slots import Conversation
-from pyllama.native.limits import FULL, WINDOW
-
-
-class Miss(Enum):
-    """Why a prompt is reused no further."""
-
-    NEW = auto()  # the cached text ends there
-    CHANGED = auto()  # the cached text goes on in another way
-    EVICTED = auto()  # more of it was cached once
-    WINDOW_EVICTED = auto()  # more of it is cached, but without the window pages that going on would need
-
-
-class Lease:
-    """One running sequence's pages."""
-
-    def __init__(self, root: Node, pages: int, boundaries: list[Boundary], ranks: Ranks, *, private: bool) -> None:
-        self.root = root
-        self.private = private  # nobody else knows its root, and its pages are freed as soon as it is done with them
-        self.nodes: list[Node] = []  # the last ones may have no tokens yet, and are then not in the tree
-        self.computed = 0  # tokens
-        self.window_from = 0  # it holds the window pages of the nodes from this index on
-        # What the decoder reads: for each kind, the page at each index.
-        self.tables = (np.full(pages, NO_PAGE, np.int32), np.full(pages, NO_PAGE, np.int32))
-        self.boundaries = boundaries
-        self.ranks = ranks
-
-    def parent_at(self, index: int) -> Node:
-        return self.nodes[index - 1] if index else self.root
+from pyllama.engine.kv.snapshots import Snapshots
+from pyllama.engine.kv.windows import Windows
+from pyllama.native.limits import FULL
 
 
 class PrefixCache:
@@ -66,22 +32,18 @@ class PrefixCache:
         self.shape = shape
         # A root lives only while it has children or a lease, so salts that clients make up cannot pile up here.
         self.roots: WeakValueDictionary[CacheScope, Node] = WeakValueDictionary()
-        self.allocator = PageAllocator(shape, store)
-        self.held = [0, 0]  # pages of each kind
-        self.settled_bytes = 0  # `idle_bytes` for other threads, which must not see it in the middle of a change
+        self.ledger = ledger = Ledger(shape, store)
+        self.allocator = ledger.allocator
+        self.held = ledger.held
+        self.settled_bytes = 0  # the idle ones, for other threads, which must not see them in the middle of a change
         self._store = store
-        self._queue = EvictionQueue()
+        self._queue = ledger.queue
         self._evicted = EvictionHistory()
-        self._clock = 0  # counts uses; it only orders them
-
-    @property
-    def idle_bytes(self) -> int:
-        used, held, charge = self.allocator.used, self.held, self.shape.charge
-        return (used[FULL] - held[FULL]) * charge(FULL) + (used[WINDOW] - held[WINDOW]) * charge(WINDOW)
-
-    @property
-    def held_bytes(self) -> int:
-        return sum(self.held[kind] * self.shape.page_bytes[kind] for kind in KINDS)
+        self._resume = ResumeData(ledger)
+        if shape.window:
+            self._resume = Windows(ledger)
+        elif shape.state_bytes:
+            self._resume = Snapshots(ledger, self._make_room)
 
     # Looking up
 
@@ -89,11 +51,11 @@ class PrefixCache:
         """The longest cached start of `tokens[:limit]`."""
         root = self.roots.get(scope) or self.roots.setdefault(scope, Node.root(scope))
         limit = len(tokens) if limit is None else limit
-        return prefix_tree.find(root, tokens, limit, self.shape.page_tokens, self.shape.window)
+        return self._resume.complete(prefix_tree.find(root, tokens, limit, self.shape.page_tokens), tokens)
 
     def why_missed(self, match: Match, tokens: list[int]) -> Miss:
         if match.usable < match.known:
-            return Miss.WINDOW_EVICTED
+            return self._resume.miss
         size = self.shape.page_tokens
         index, matched = divmod(match.known, size)  # the page in which the match ends, and its tokens that match
         parent = match.nodes[index - 1] if index else match.root
@@ -108,13 +70,13 @@ class PrefixCache:
         held_already = sum(node.users > 0 for node in shared)
         return self.shape.pages_for(tokens) - held_already
 
-    # A running sequence: acquire; then extend and advance for each step; then release
+    # A running sequence: acquire; then extend, prepare and advance for each step; then release
 
-    def acquire(self, match: Match | None, message_ends: Sequence[int] = (), prompt_length: int = 0) -> Lease:
+    def acquire(self, match: Match | None, conversation: Conversation) -> Lease:
         """Start from a fresh match. Without one the lease is private: it neither reads nor fills the cache."""
         shape = self.shape
-        boundaries = boundaries_of(message_ends, prompt_length)
-        ranks = self._ranks(boundaries, shape.context)
+        boundaries = self._resume.boundaries(conversation)
+        ranks = self._resume.ranks(boundaries, shape.context)
         root = match.root if match else Node.root(CacheScope())
         lease = Lease(root, shape.pages_for(shape.context), boundaries, ranks, private=match is None)
         if match is not None:
@@ -122,18 +84,19 @@ class PrefixCache:
         return lease
 
     def rewind(self, old: Lease, tokens: list[int], computed: int) -> Lease:
-        """A lease on `tokens[:computed]`, in place of one that has gone further. Without their window it has fewer."""
+        """A lease on `tokens[:computed]`, in place of one that has gone further. Without resume data it has fewer."""
         shape = self.shape
         self.retract(old)
         lease = Lease(old.root, shape.pages_for(shape.context), old.boundaries, old.ranks, private=old.private)
         # The new lease comes first, so that the pages which the two share are never idle.
-        self._hold_match(lease, prefix_tree.find(old.root, tokens, computed, shape.page_tokens, shape.window))
+        match = prefix_tree.find(old.root, tokens, computed, shape.page_tokens)
+        self._hold_match(lease, self._resume.complete_own(match, tokens, old))
         self.release(old)
         return lease
 
     def _hold_match(self, lease: Lease, match: Match) -> None:
         lease.computed = match.usable
-        lease.window_from = self._first_window_page(match.usable)
+        self._resume.start(lease, match)
         whole_pages, rest = divmod(match.usable, self.shape.page_tokens)
         for node in match.nodes[:whole_pages]:
             self._hold(lease, node)
@@ -144,12 +107,21 @@ class PrefixCache:
     def extend(self, lease: Lease, tokens: int) -> None:
         """Provide pages for the first `tokens` positions."""
         for index in range(len(lease.nodes), self.shape.pages_for(tokens)):
-            window_page = self.allocator.take(WINDOW, index) if self.shape.window else NO_PAGE
-            page = self.allocator.take(FULL, index)
-            self._hold(lease, Node(index, page, window_page))
+            node = Node(index, self.allocator.take(FULL, index))
+            self._resume.equip(node)
+            self._hold(lease, node)
+
+    def prepare(self, lease: Lease, count: int, drafts: int = 0, rewindable: int = 0) -> States:
+        """The recurrent states for a step over the next `count` known tokens and some drafts."""
+        return self._resume.prepare(lease, count, drafts, rewindable)
+
+    def expect_fork(self, lease: Lease, position: int) -> None:
+        """Another sequence will go on from there, once the lease has computed it."""
+        self._resume.expect_fork(lease, position)
 
     def retract(self, lease: Lease) -> None:
         """Take back the pages that were provided but not reached, as after wrong drafts or an abandoned step."""
+        self._resume.retract(lease)
         while lease.nodes and not lease.nodes[-1].tokens:
             self._remove_own(lease.nodes.pop())
 
@@ -166,20 +138,17 @@ class PrefixCache:
             if len(node.tokens) == size:
                 self._merge_with_twin(lease, node)
         lease.computed = computed
-        self._slide_window(lease, computed - min(rewindable, size))
+        self._resume.advance(lease, rewindable)
         self._evict_excess()
 
     def release(self, lease: Lease) -> None:
         """Its pages become idle, unless other sequences hold them."""
         self.retract(lease)
-        self._clock += 1
-        ranks = self._ranks([*lease.boundaries, Boundary(lease.computed, Rank.VITAL)], lease.computed)
+        self.ledger.clock += 1
+        self._resume.release(lease)
+        ranks = self._resume.ranks([*lease.boundaries, Boundary(lease.computed, Rank.VITAL)], lease.computed)
         for node in reversed(lease.nodes):  # children first, since only a leaf can be removed
-            if self.shape.window and node.index >= lease.window_from:
-                self._release_window(node)
-            node.users -= 1
-            if node.users == 0:
-                self.held[FULL] -= 1
+            self._unuse(node)
             if not lease.private:
                 self._keep(node, ranks)
             elif node.users == 0:  # else the lease that has replaced it goes on with this node
@@ -202,7 +171,7 @@ class PrefixCache:
 
     def refresh(self, conversation: Conversation) -> Match:
         """Count a conversation as just used, and say how much of it is there."""
-        self._clock += 1
+        self.ledger.clock += 1
         match = self.find(conversation.scope, conversation.tokens)
         ranks = self.ranks_of(conversation)
         for node in match.nodes:
@@ -211,8 +180,8 @@ class PrefixCache:
 
     def ranks_of(self, conversation: Conversation) -> Ranks:
         length = len(conversation.tokens)
-        boundaries = boundaries_of(conversation.message_ends, conversation.prompt_length)
-        return self._ranks([*boundaries, Boundary(length, Rank.VITAL)], length)
+        boundaries = self._resume.boundaries(conversation)
+        return self._resume.ranks([*boundaries, Boundary(length, Rank.VITAL)], length)
 
     def copy_out(self, conversation: Conversation, indices: range) -> list[SavedPage] | None:
         """The contents of those of its pages, or None if one is gone."""
@@ -226,8 +195,7 @@ class PrefixCache:
             count = min(size, end - node.index * size)
             # If every layer has a window, FULL pages are numbered as ever, but have no bytes.
             full = self._store.read_page(FULL, node.page, 0, count) if self.shape.page_bytes[FULL] else b""
-            window = self._store.read_page(WINDOW, node.window_page, 0, count) if node.has_window else None
-            pages.append(SavedPage(full, window))
+            pages.append(self._resume.save(node, count, full))
         return pages
 
     def copy_in(self, conversation: Conversation, first: int, pages: Sequence[SavedPage]) -> None:
@@ -241,12 +209,12 @@ class PrefixCache:
         for index, saved in enumerate(pages, first):
             if parent.parent is None and not parent.is_root:  # the cache is full, and evicted what was just added
                 return
-            node = self._restore_page(parent, conversation.tokens[index * size : (index + 1) * size], saved)
+            node = self._restore_page(parent, conversation.tokens[index * size : (index + 1) * size], saved, ranks)
             self._keep(node, ranks)
             self._evict_excess()
             parent = node
 
-    def _restore_page(self, parent: Node, tokens: list[int], saved: SavedPage) -> Node:
+    def _restore_page(self, parent: Node, tokens: list[int], saved: SavedPage, ranks: Ranks) -> Node:
         """Only what the tree lacks is written."""
         index = parent.index + 1
         node = parent.child_with(tokens)
@@ -257,9 +225,10 @@ class PrefixCache:
             self._queue.discard(parent, FULL)  # it is no longer a leaf
             if saved.full:
                 self._store.write_page(FULL, node.page, 0, len(tokens), saved.full)
-        if saved.window is not None and not node.has_window:
-            node.set_window_page(self.allocator.take(WINDOW, index))
-            self._store.write_page(WINDOW, node.window_page, 0, len(tokens), saved.window)
+        # It is held meanwhile, since making room for its resume data could otherwise evict it.
+        self._use(node)
+        self._resume.restore(node, saved, ranks)
+        self._unuse(node)
         return node
 
     # Holding pages
@@ -268,16 +237,19 @@ class PrefixCache:
         """Put the node at its index in the lease: after the last one, or in place of another."""
         lease.nodes[node.index : node.index + 1] = [node]
         lease.tables[FULL][node.index] = node.page
+        self._use(node)
+        self._resume.hold(lease, node)
+
+    def _use(self, node: Node) -> None:
         if node.users == 0:
             self.held[FULL] += 1
         node.users += 1
         self._queue.discard(node, FULL)
-        if self.shape.window and node.index >= lease.window_from:
-            lease.tables[WINDOW][node.index] = node.window_page
-            if node.window_users == 0:
-                self.held[WINDOW] += 1
-            node.window_users += 1
-            self._queue.discard(node, WINDOW)
+
+    def _unuse(self, node: Node) -> None:
+        node.users -= 1
+        if node.users == 0:
+            self.held[FULL] -= 1
 
     def _hold_part(self, lease: Lease, node: Node, count: int) -> None:
         """Go on after the first `count` tokens of a page: in place if that overwrites nothing, or else in a copy."""
@@ -287,33 +259,9 @@ class PrefixCache:
         self.extend(lease, lease.computed)
         copy = lease.nodes[-1]
         self._store.copy_page(FULL, node.page, copy.page)
-        if self.shape.window:
-            self._store.copy_page(WINDOW, node.window_page, copy.window_page)
+        self._resume.copy(node, copy)
         copy.append(node.tokens[:count])
         copy.attach(lease.parent_at(copy.index))
-
-    def _first_window_page(self, computed: int) -> int:
-        """The index of the first page that the next token attends to in the layers with a window."""
-        return window_start(computed, self.shape.window) // self.shape.page_tokens if self.shape.window else 0
-
-    def _slide_window(self, lease: Lease, position: int) -> None:
-        """Release the window pages that the token at `position` no longer attends to."""
-        first = self._first_window_page(position)
-        if first <= lease.window_from:
-            return
-        self._clock += 1
-        for node in lease.nodes[lease.window_from : first]:
-            self._touch(node, lease.ranks)
-            self._release_window(node)
-            if lease.private:
-                self._drop_window(node)
-        lease.window_from = first
-
-    def _release_window(self, node: Node) -> None:
-        node.window_users -= 1
-        if node.window_users == 0:
-            self.held[WINDOW] -= 1
-            self._queue.add(node, WINDOW)
 
     # Keeping one copy of each text
 
@@ -326,6 +274,8 @@ class PrefixCache:
         if node.has_window and not twin.has_window:  # computing it again has made up for an eviction
             twin.set_window_page(node.window_page)
             node.set_window_page(NO_PAGE)
+        start = node.index * self.shape.page_tokens
+        lease.head_kv_until = {head: min(until, start) for head, until in lease.head_kv_until.items()}
         self._hold(lease, twin)
         self._remove_own(node)
 
@@ -351,39 +301,21 @@ class PrefixCache:
 
     # Evicting
 
-    def _ranks(self, boundaries: list[Boundary], length: int) -> Ranks:
-        window = self.shape.window
-        return window_ranks(boundaries, length, window, self.shape.page_tokens) if window else {}
-
-    def _touch(self, node: Node, ranks: Ranks) -> None:
-        """Count the node as just used by a conversation with these ranks."""
-        node.last_used = self._clock
-        # An earlier turn, or another conversation that shares the node, may have ranked it higher. A prompt may still
-        # go on from there, so it stays a BOUNDARY. Only the latest use makes it VITAL, or every turn's end would be.
-        earlier = min(node.rank, Rank.BOUNDARY)
-        node.rank = max(ranks.get(node.index, Rank.PLAIN), earlier)
-
     def _requeue(self, node: Node, ranks: Ranks) -> None:
-        self._touch(node, ranks)
-        if node.has_window and node.window_users == 0:
-            self._queue.add(node, WINDOW)
+        """Count the node as just used by a conversation with these ranks."""
+        node.last_used = self.ledger.clock
+        self._resume.touch(node, ranks)
         self._queue_if_idle_leaf(node)
 
     def _queue_if_idle_leaf(self, node: Node) -> None:
         if node.parent is not None and node.users == 0 and not node.children:
             self._queue.add(node, FULL)
 
-    def _drop_window(self, node: Node) -> None:
-        self._queue.discard(node, WINDOW)
-        if node.has_window:
-            self.allocator.give_back(WINDOW, node.window_page)
-            node.set_window_page(NO_PAGE)
-
     def _remove(self, node: Node) -> None:
         """Free a leaf's pages. Its parent may become a leaf in turn."""
         parent = node.parent
         node.detach()
-        self._drop_window(node)
+        self._resume.drop(node, parent)
         self._queue.discard(node, FULL)
         self.allocator.give_back(FULL, node.page)
         if parent is not None:
@@ -392,15 +324,21 @@ class PrefixCache:
     def _remove_own(self, node: Node) -> None:
         """Remove a node that a lease was writing, and so held alone."""
         self.held[FULL] -= 1
-        self.held[WINDOW] -= node.window_users
         self._remove(node)
 
-    def _evict_excess(self) -> None:
-        while (idle_bytes := self.idle_bytes) > self.shape.cache_bytes:
-            victim = self._queue.pop()
-            if victim.kind == WINDOW:
-                self._drop_window(victim.node)
+    def _make_room(self, size: int, rank: Rank) -> bool:
+        """Evict until so many more idle bytes fit. What is PLAIN displaces only its like."""
+        while self.ledger.idle_bytes + size > self.shape.cache_bytes:
+            victim = self._queue.pop(only_plain=rank == Rank.PLAIN)
+            if victim is None:
+                return False
+            if isinstance(victim.item, Node) and victim.kind == FULL:
+                self._evicted.add(victim.item)
+                self._remove(victim.item)
             else:
-                self._evicted.add(victim.node)
-                self._remove(victim.node)
-        self.settled_bytes = idle_bytes
+                self._resume.evict(victim)
+        return True
+
+    def _evict_excess(self) -> None:
+        self._make_room(0, Rank.VITAL)
+        self.settled_bytes = self.ledger.idle_bytes

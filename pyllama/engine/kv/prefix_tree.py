@@ -25,6 +25,24 @@ class CacheScope(NamedTuple):
         return cls(owner, digest if cache_salt else "")
 
 
+@dataclass(eq=False, slots=True)
+class State:
+    """A buffer with the recurrent layers' state. It is a *snapshot* while it hangs on the tree."""
+
+    buffer: int
+    base: int  # the position of the state itself. Its log may reach further
+    users: int = 0  # running sequences
+    # Of a snapshot.
+    anchor: "Node | None" = None
+    tail: tuple[int, ...] = ()  # the tokens from the anchor's end to `position`
+    position: int = 0
+    at_fork: bool = False
+    # For eviction, as a node has them.
+    last_used: int = 0
+    rank: int = 0
+    index: int = 0
+
+
 class Node:
     """A node is complete once its page has no free position. Only complete nodes have children or several users.
 
@@ -36,22 +54,24 @@ class Node:
         "__weakref__",
         "children",
         "children_with_window",
+        "head_kv",
         "index",
         "last_used",
         "page",
         "parent",
         "prefix_hash",
         "rank",
+        "snapshots",
         "tokens",
         "users",
         "window_page",
         "window_users",
     )
 
-    def __init__(self, index: int, page: int = NO_PAGE, window_page: int = NO_PAGE) -> None:
+    def __init__(self, index: int, page: int = NO_PAGE) -> None:
         self.index = index  # its place in a sequence's page table, and so its depth
         self.page = page  # the FULL page, which lives as long as the node
-        self.window_page = window_page  # may be evicted alone
+        self.window_page = NO_PAGE  # may be evicted alone
         self.tokens: list[int] = []
         self.parent: Node | None = None  # None for a root, before its first token, and once it is removed
         self.prefix_hash = 0  # of the scope and all the text before it
@@ -62,6 +82,10 @@ class Node:
         self.window_users = 0  # those of them whose window still reaches it
         self.last_used = 0  # by the cache's clock
         self.rank = 0  # of the window page: an eviction.Rank
+        # The states from its end to just before the end of the next page, by the tokens between. They hang here, and
+        # not on a child, since several children may start with those tokens.
+        self.snapshots: dict[tuple[int, ...], State] = {}
+        self.head_kv = 0  # bit n: its FULL page has all the KV of draft head n
 
     @classmethod
     def root(cls, scope: CacheScope) -> "Node":
@@ -107,6 +131,10 @@ class Node:
         first = next(_starting_with(self.children, tokens), None)
         return first if first and first.tokens == tokens else None
 
+    def leads_to(self, tokens: Sequence[int]) -> bool:
+        """Whether a child starts with them."""
+        return any(_starting_with(self.children, list(tokens)))
+
     def extending_sibling(self, *, with_window: bool) -> "Node | None":
         """A sibling that starts with all of this node's tokens, and that has a window page if one is asked for."""
         if self.parent is None:
@@ -151,15 +179,14 @@ class Match:
     root: Node
     nodes: Sequence[Node] = ()  # the last one may match only in part
     known: int = 0  # tokens that the tree has
-    usable: int = 0  # tokens after which computing can go on, since the window that ends there has all its pages
+    usable: int = 0  # tokens after which computing can go on, since the resume data for there is cached
+    state: State | None = None  # that data, with recurrent layers
 
 
-def find(root: Node, tokens: list[int], limit: int, page_tokens: int, window: int) -> Match:
-    """The longest start of `tokens[:limit]` in the tree. `window` is 0 if no layer has one."""
+def find(root: Node, tokens: list[int], limit: int, page_tokens: int) -> Match:
+    """The longest start of `tokens[:limit]` in the tree, all of it taken for usable."""
     nodes: list[Node] = []
     known = 0
-    usable = 0
-    windows_from = 0  # from this position on, all the nodes so far have their window pages
     while known < limit and known % page_tokens == 0:
         wanted = tokens[known : min(known + page_tokens, limit)]
         node, shared = _best_child(nodes[-1] if nodes else root, wanted)
@@ -167,18 +194,7 @@ def find(root: Node, tokens: list[int], limit: int, page_tokens: int, window: in
             break
         nodes.append(node)
         known += shared
-        if not window:
-            usable = known
-        elif not node.has_window:
-            windows_from = len(nodes) * page_tokens
-        elif window_start(known, window) >= windows_from:
-            usable = known
-    return Match(root, nodes, known, usable)
-
-
-def window_start(position: int, window: int) -> int:
-    """The first position that the token at `position` attends to."""
-    return max(0, position + 1 - window)
+    return Match(root, nodes, known, known)
 
 
 def extend_hash(prefix_hash: int, tokens: Sequence[int]) -> int:

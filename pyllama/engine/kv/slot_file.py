@@ -10,23 +10,28 @@ from collections.abc import Iterator
 from typing import Annotated, BinaryIO
 
 import msgspec
+import numpy as np
 
-from pyllama.engine.kv.pages import SavedPage
+from pyllama.engine.kv.pages import SavedPage, SavedState
 from pyllama.engine.kv.prefix_tree import CacheScope
 from pyllama.engine.kv.slots import Conversation
 from pyllama.errors import RequestError
+from pyllama.native.decoder import STATE_LOG
+from pyllama.native.limits import FULL, WINDOW
 
-MAGIC, VERSION = b"PYLLSLOT", 1
+MAGIC, VERSION = b"PYLLSLOT", 2  # a file that has nothing which format 1 lacks is still written as that
 MAX_HEADER_BYTES = 64 * 2**20  # some ten million tokens
+_MAX_HIDDEN_BYTES = 2**17
 
 _START = struct.Struct("<8sII")  # the magic, the version and the header's length
+_STATE = struct.Struct("<IB")  # a snapshot's position, and the tokens in its log
 _CHECKSUM = struct.Struct("<I")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Word = Annotated[str, msgspec.Meta(pattern=r"^\w{1,64}\Z")]  # it may be quoted in a message
 
 
-class Origin(msgspec.Struct, frozen=True, kw_only=True):
+class Origin(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What computed the keys and values, and how they are laid out. Neither depends on threads or nodes."""
 
     model: _Word  # its fingerprint
@@ -35,6 +40,8 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     value_type: _Word
     page_tokens: _Count
     position_bytes: tuple[_Count, _Count]  # in the full layers and in the window layers
+    hidden_bytes: tuple[_Count, _Count] = (0, 0)  # that follow those for each position, if draft heads are in use
+    state_bytes: Annotated[int, msgspec.Meta(ge=0)] = 0  # of a snapshot
 
 
 class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -44,21 +51,30 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     message_ends: list[_Count]
     owner: str = ""  # these two are its CacheScope
     salt: str = ""
+    resume_points: list[_Count] = []
 
     @property
     def conversation(self) -> Conversation:
-        return Conversation(self.tokens, self.prompt_length, self.message_ends, CacheScope(self.owner, self.salt))
+        scope = CacheScope(self.owner, self.salt)
+        return Conversation(self.tokens, self.prompt_length, self.message_ends, scope, self.resume_points)
 
 
 class Writer:
     def __init__(self, file: BinaryIO, header: Header) -> None:
         self._file = file
         self._checksum = 0
+        self._has_states = header.origin.state_bytes > 0
+        version = VERSION if self._has_states or any(header.origin.hidden_bytes) else 1
         text = msgspec.json.encode(header)
-        self._record(_START.pack(MAGIC, VERSION, len(text)), text)
+        self._record(_START.pack(MAGIC, version, len(text)), text)
 
     def add(self, page: SavedPage) -> None:
-        self._record(bytes([page.window is not None]), page.full, page.window or b"")
+        parts = [bytes([page.window is not None]), page.full, page.window or b""]
+        if self._has_states:
+            parts.append(bytes([len(page.states)]))
+        for state in page.states:
+            parts += [_STATE.pack(state.position, state.logged), state.data]
+        self._record(*parts)
 
     def _record(self, *parts: bytes | bytearray) -> None:
         for part in parts:
@@ -78,8 +94,10 @@ class Reader:
             raise RequestError(f"{name} is not a slot file of pyllama; those of other servers cannot be restored")
         file.seek(0)
         _, version, length = _START.unpack(self._read(_START.size))
-        if version != VERSION:
-            raise RequestError(f"{name} has format {version}, but this release reads format {VERSION}; upgrade pyllama")
+        if not 1 <= version <= VERSION:
+            raise RequestError(
+                f"{name} has format {version}, but this release reads up to format {VERSION}; upgrade pyllama"
+            )
         if length > MAX_HEADER_BYTES:
             raise self._damaged("its header is too long")
         text = self._read(length)
@@ -89,17 +107,27 @@ class Reader:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             raise self._damaged("its header makes no sense") from None
 
-    def pages(self) -> Iterator[SavedPage]:
+    def pages(self, expected: Origin) -> Iterator[SavedPage]:
+        """In the form that `expected` has. Missing hidden states become zeros, which only makes drafts worse."""
         origin, length = self.header.origin, len(self.header.tokens)
-        full_bytes, window_bytes = origin.position_bytes
+
+        def part(kind: int, count: int) -> bytes:
+            layers, found, wanted = origin.position_bytes[kind], origin.hidden_bytes[kind], expected.hidden_bytes[kind]
+            data = self._read(count * (layers + found))
+            if found == wanted:
+                return data
+            rows = np.frombuffer(data, np.uint8).reshape(count, layers + found)
+            return np.pad(rows[:, :layers], ((0, 0), (0, wanted))).tobytes()
+
         for start in range(0, length, origin.page_tokens):
             count = min(origin.page_tokens, length - start)
             [has_window] = self._read(1)
-            if has_window > bool(window_bytes):
+            if has_window > bool(origin.position_bytes[WINDOW]):
                 raise self._damaged("a page is of no known kind")
-            page = SavedPage(self._read(count * full_bytes), self._read(count * window_bytes) if has_window else None)
+            full, window = part(FULL, count), part(WINDOW, count) if has_window else None
+            states = tuple(self._states(range(start + 1, start + count + 1)))
             self._end_record()
-            yield page
+            yield SavedPage(full, window, states)
         if self._file.read(1):
             raise self._damaged("it goes on past its end")
 
@@ -116,8 +144,17 @@ class Reader:
                 f"{self._name} was saved with other KV cache types; "
                 f"start the server with -ctk {found.key_type} -ctv {found.value_type}"
             )
-        if (found.page_tokens, found.position_bytes) != (expected.page_tokens, expected.position_bytes):
+        sizes = [(origin.page_tokens, origin.position_bytes, origin.state_bytes) for origin in (found, expected)]
+        if sizes[0] != sizes[1] or max(found.hidden_bytes) > _MAX_HIDDEN_BYTES:
             raise self._damaged("its pages do not have this model's size")
+
+    def _states(self, positions: range) -> Iterator[SavedState]:
+        for _ in range(self._read(1)[0] if self.header.origin.state_bytes else 0):
+            position, logged = _STATE.unpack(self._read(_STATE.size))
+            if position not in positions or logged > min(position, STATE_LOG):
+                raise self._damaged("a recurrent state is out of place")
+            positions = range(position + 1, positions.stop)
+            yield SavedState(position, logged, self._read(self.header.origin.state_bytes))
 
     def _read(self, size: int) -> bytes:
         data = self._file.read(size)

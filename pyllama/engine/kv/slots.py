@@ -14,6 +14,7 @@ class Conversation:
     prompt_length: int = 0
     message_ends: Sequence[int] = ()
     scope: CacheScope = field(default_factory=CacheScope)
+    resume_points: Sequence[int] = ()  # as in Request
 
 
 class Slots:

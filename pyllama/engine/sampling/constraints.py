@@ -69,6 +69,14 @@ class Constraints:
             self._advance(token)
         return Draw.forced(token)
 
+    def forced_tokens(self, most: int) -> list[int]:
+        """A guess at the next tokens, where their text is not the model's choice. It changes nothing."""
+        if self._forced:
+            return list(self._forced)[:most]
+        grammar = self._hold or (self._matcher if self._phase is _Phase.ANSWER else None)
+        text = grammar.forced_text(most) if grammar else b""
+        return self._spelling.tokens(text.decode(errors="ignore"))[:most] if text else []
+
     def _draw(self, sampler: Sampler, logits: Logits, history: Sequence[int], free: Draw | None) -> Draw | None:
         """None if the model wants to stop while it reasons, and so before the answer that it owes."""
         draw, allowed, attempt = free or sampler.draw(logits, history), None, 0

@@ -73,11 +73,14 @@ class LoadedModel:
             raise ConfigError(plan.memory.refusal)
         for warning in spec.warnings + plan.warnings:
             logger.warning("%s", warning)
+        if plan.spec.draft_heads:
+            logger.info("drafts: %s", summary.draft_heads(plan.spec))
         logger.info("threads: %s", summary.threads(plan.threads))
         logger.info("memory: %s", summary.memory(plan))
         logger.info("KV: %s", summary.kv(plan, spec, config.context is None))
 
         self.kv = plan.kv
+        self.draft_heads = plan.spec.draft_heads
         self.mapped_files = MappedFiles({plan.model.matrices[index].tensor.path for index in plan.model.file_backed})
         self.pool = start_pool(plan.threads, plan.memory.bound)
         try:

@@ -44,6 +44,10 @@ def types(file: ModelFile) -> dict[str, int]:
     return dict(sizes.most_common())
 
 
+def draft_heads(spec: ModelSpec) -> str:
+    return f"{_count(len(spec.draft_heads), 'MTP head')} from {spec.draft_heads[0].join.tensor.path.name}"
+
+
 def threads(plan: ThreadPlan) -> str:
     decode, prefill = map(len, plan.teams)
     return f"{decode} for generation and {prefill} for prompts, on node {format_ranges(plan.nodes)}"
@@ -64,8 +68,10 @@ def kv(plan: Plan, spec: ModelSpec, chosen: bool) -> str:
         note = "as trained"
     elif chosen and not plan.memory.refusal:
         note = f"the most that fits; {note}"
+    state = f", recurrent states of {format_size(plan.kv.state_bytes)}" if plan.kv.state_bytes else ""
     return (
-        f"{format_size(plan.kv.running_bytes)} (K {plan.limits.key_type}, V {plan.limits.value_type}) for a context of "
+        f"{format_size(plan.kv.running_bytes)} (K {plan.limits.key_type}, V {plan.limits.value_type}{state}) "
+        f"for a context of "
         f"{context} tokens ({note}), and up to {format_size(plan.kv.cache_bytes)} for earlier requests"
     )
 

@@ -19,11 +19,13 @@ def new_id(prefix: str) -> str:
 def timings(measured: Timings) -> Json:
     computed = measured.prompt_tokens - measured.cached_tokens
     generated = measured.generated_tokens
+    drafted = measured.drafted_tokens
     return {
         "cache_n": measured.cached_tokens,
         **_phase("prompt", computed, computed, measured.prompt_seconds),
         # The first token comes out of the prompt's last step, so the clock covers one token fewer.
         **_phase("predicted", generated, generated - 1, measured.generated_seconds),
+        **({"draft_n": drafted, "draft_n_accepted": measured.accepted_tokens} if drafted else {}),
     }
 
 

@@ -66,6 +66,9 @@ class Hold:
             return self._matcher.mask()
         return np.ones(size, np.bool_)
 
+    def forced_text(self, most: int) -> bytes:
+        return self._matcher.forced_text(most) if self._in_call else b""
+
     def take(self, token: int) -> None:
         if self._in_call:
             if self._matcher.allows(token):

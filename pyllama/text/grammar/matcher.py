@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import re
 import threading
 import weakref
@@ -13,6 +14,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from pyllama.errors import RequestError
 from pyllama.text.grammar.grammar import LIMITS, Grammar
 from pyllama.text.tokenizer.tokenizer import Tokenizer
 
@@ -22,6 +24,8 @@ _TAG = re.compile(r"<.+>|\[\w+\]|｜\w+｜|\]<\].+".encode())  # <tool_call>, [T
 _LONGEST_TAG = 64  # bytes; so a tag has at most this many prefixes
 # Only a mask refills the fuel of llguidance's lexer. Without these, a reply that is never refused would run dry.
 _REFUEL_TOKENS = 32
+_SAMPLE_BYTES = b'e1 ,"\n<'  # where two of these may come next, no text is forced
+_MAX_FORCED_CHOICES = 256  # tokens that can start a forced text, or go on past its end
 _KEPT_GRAMMARS = 8  # compiled ones; an agent sends the same tools with every request
 
 
@@ -144,6 +148,37 @@ class Matcher:
         if np.count_nonzero(allowed) <= _LONGEST_TAG:
             self._prefer_whole_tag(allowed)
         return allowed
+
+    def forced_text(self, most: int) -> bytes:
+        """What seems to be the only way on, for about `most` tokens. It is meant for drafts, and so may be wrong."""
+        text, ahead = b"", self
+        try:
+            for _ in range(most):
+                if not ahead._may_be_forced():
+                    break
+                ahead = ahead if text else copy.deepcopy(self)  # masks spend the limits of the matcher that makes them
+                if not (more := ahead._common_start()):
+                    break
+                ahead.take_text(more)
+                text += more
+        except (RequestError, KeyError):  # if it is a real fault, the reply itself will meet it
+            pass
+        return text
+
+    def _may_be_forced(self) -> bool:
+        """A test that costs far less than a mask."""
+        allowed = (byte for byte in _SAMPLE_BYTES if self.allows_text(bytes([byte])))
+        return not self.complete and len(list(itertools.islice(allowed, 2))) < 2
+
+    def _common_start(self) -> bytes:
+        """Of the tokens that may come next, leaving out those that only begin another."""
+        tokens = self.mask().nonzero()[0]
+        if len(tokens) > _MAX_FORCED_CHOICES:
+            return b""
+        pieces = sorted(map(self._spelling.piece, tokens.tolist()))
+        longest = [piece for piece, after in itertools.pairwise(pieces) if not after.startswith(piece)] + pieces[-1:]
+        shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(longest[0], longest[-1], strict=False))
+        return bytes(byte for byte, _ in shared)
 
     def _prefer_whole_tag(self, allowed: NDArray[np.bool_]) -> None:
         """Where the grammar dictates a tag that has its own token, bars the tokens that spell only the tag's start.

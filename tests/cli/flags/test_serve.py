@@ -120,7 +120,7 @@ def test_all_refused_flags_are_named():
         "--fit off",
         "--cors-methods get,POST,DELETE --cors-headers * --cors-credentials --no-agent",
         "-lzm auto --moe-cache-mib 0 --log-jsonl --spec-draft-backend-sampling --no-spec-draft-backend-sampling",
-        "--spec-default --spec-draft-n-max 16 --spec-replace a b",
+        "--spec-default --spec-ngram-mod-n-max 16 --spec-replace a b",
     ],
 )
 def test_neutral_values_and_optional_words_leave_the_next_flag_alone(line):

@@ -171,7 +171,7 @@ def test_a_prompt_that_ends_inside_an_older_page_keeps_that_page_alive():
 def test_bypassing_the_cache_neither_reads_nor_fills_it():
     engine = FakeEngine()
     assert cost(engine, PROMPT, cache_prompt=False) == len(PROMPT)
-    assert engine.cache.allocator.used == [0, 0]
+    assert engine.cache.allocator.used == [0, 0, 0]
     assert [cost(engine, PROMPT), cost(engine, PROMPT, cache_prompt=False)] == [len(PROMPT)] * 2
 
 

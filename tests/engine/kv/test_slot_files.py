@@ -68,6 +68,7 @@ def state(engine):
         ("gpt-oss", "q8_0"),
         ("glm-dsa-shared", "q8_0"),
         ("deepseek4", "q8_0"),
+        ("qwen35moe", "q8_0"),
     ],
 )
 def test_a_conversation_goes_on_after_a_restart_with_the_same_bits(tiny_file, tmp_path, name, kv):
@@ -75,6 +76,8 @@ def test_a_conversation_goes_on_after_a_restart_with_the_same_bits(tiny_file, tm
     with open_engine(tiny_file(name, Q8_0), **settings) as engine:
         turn = converse_and_save(engine, tmp_path)
         prompts = {SAVED: turn, len(PROMPT) - 1: PROMPT, 100: PROMPT[:100] + FOLLOW_UP}  # go on, regenerate, edit
+        if engine.kv.state_bytes:  # it has no snapshot in mid-text
+            prompts[0] = prompts.pop(100)
         expected = [ask(engine, prompt, 5).tokens for prompt in prompts.values()]
     with open_engine(tiny_file(name, Q8_0), **settings) as engine:
         assert engine.slots.restore(3, tmp_path, "chat").tokens == SAVED

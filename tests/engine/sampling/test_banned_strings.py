@@ -8,11 +8,11 @@ from pyllama.engine.generation import Generation
 from pyllama.engine.request import Request
 from pyllama.engine.sampling.banned_strings import MAX_BANNED_CHARACTERS, MAX_HELD_TOKENS
 from pyllama.engine.sampling.settings import Sampling
-from pyllama.engine.speculation import DraftCost
 from pyllama.errors import RequestError
 from pyllama.text import ChatOptions, ChatTemplate
 from pyllama.text.grammar.grammar import Grammar, Thinking
 from tests.support.conversations import HI
+from tests.support.drafts import check_all_guesses
 from tests.support.fake_model import FakeEngine, reply_to
 from tests.support.steering import babbling, generate
 from tests.support.templates import HERMES, WEATHER
@@ -140,7 +140,7 @@ def test_bad_lists_are_named(banned):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_the_reply_is_the_same_on_any_schedule_and_every_page_is_accounted_for(seed, monkeypatch):
-    monkeypatch.setattr(DraftCost, "choose", lambda _, guesses: [token for token, _ in guesses[:5]])  # without a clock
+    check_all_guesses(monkeypatch, 5)
     rng = random.Random(seed)
     prompt = rng.choices(range(3), k=rng.randrange(1, 30))
     banned = ["0000", rng.choice(["01", "20", "1000", "2"]), "".join(rng.choices("0012", k=7))]
@@ -159,13 +159,19 @@ def test_the_reply_is_the_same_on_any_schedule_and_every_page_is_accounted_for(s
     assert drafted == [alone] and engine.loop.status().totals.drafted_tokens
     crowded, engine = replies(3, cache_prompt=False, context=90, cache_bytes=0)
     assert crowded == [alone] * 3 and engine.scheduler.preemptions
-    for shape in ({"window": 0}, {"cache_bytes": 0}, {"cache_bytes": 2**15, "step_tokens": 4}):
+    for shape in (
+        {"window": 0},
+        {"recurrent": True, "speculate": True, "heads": 1},
+        {"cache_bytes": 0},
+        {"cache_bytes": 2**15, "step_tokens": 4},
+    ):
         assert replies(3, **shape)[0] == [alone] * 3
 
 
+@pytest.mark.parametrize("shape", [{}, {"recurrent": True, "state_log": 7}])
 @pytest.mark.parametrize("cache_prompt", [True, False])
-def test_going_back_computes_one_token_again_even_without_a_cache(cache_prompt):
-    engine = FakeEngine(cache_bytes=0, step_tokens=40)
+def test_going_back_computes_one_token_again_even_without_a_cache(cache_prompt, shape):
+    engine = FakeEngine(**shape, cache_bytes=0, step_tokens=40)
     call = engine.submit([1] * 40, 100, banned_strings=["0000"], cache_prompt=cache_prompt)
     engine.finish()
     assert len(call.reply) == 100 and len(engine.decoder.steps) > 120

@@ -170,7 +170,7 @@ def test_each_node_has_room_for_its_share_of_the_context_and_the_cache(plan):
 def test_all_that_is_mapped_fits_under_a_limit(plan, cache_ram):
     limit = ReservationLimit("ulimit -v", 115 * GIB, counts_files=True)
     made = plan(replace(TWO_SOCKETS, reservation_limits=(limit,)), cache_ram=cache_ram)
-    kv = sum(pages * size for pages, size in zip(made.kv.capacity, made.kv.page_bytes, strict=True))
+    kv = sum(pages * size for pages, size in zip(made.kv.capacity, made.kv.unit_bytes, strict=True))
     rest = sum(node.weights + node.scratch for node in made.memory.nodes) + 256 * limit.thread_stack
     assert made.kv.cache_bytes > GIB / 2 and kv + rest < limit.free - GIB / 2
 

@@ -3,11 +3,13 @@ import random
 
 import pytest
 
-from pyllama.engine.speculation import MAX_DRAFT, DraftCost, Drafter
+from pyllama.engine.drafts.cost import DraftCost
+from pyllama.engine.drafts.ngrams import Follower
+from pyllama.engine.drafts.speculator import MAX_DRAFT
 
 
 def guessed(tokens, most=3):
-    return [token for token, _ in Drafter().guess(tokens, most)]
+    return [token for token, _ in Follower().guess(tokens, most)]
 
 
 @pytest.mark.parametrize(
@@ -28,10 +30,10 @@ def test_guesses(tokens, expected):
 
 
 def test_a_guess_always_continues_an_earlier_occurrence_however_the_text_grows():
-    rng, drafter, tokens = random.Random(0), Drafter(), []
+    rng, follower, tokens = random.Random(0), Follower(), []
     for _ in range(300):
         tokens += rng.choices(range(4), k=rng.choice([1, 1, 1, 5]))
-        guesses = drafter.guess(tokens, MAX_DRAFT)
+        guesses = follower.guess(tokens, MAX_DRAFT)
         followers = {after for before, after in itertools.pairwise(tokens) if before == tokens[-1]}
         assert guesses[0][0] in followers if followers else not guesses
         chances = [chance for _, chance in guesses]
@@ -39,8 +41,8 @@ def test_a_guess_always_continues_an_earlier_occurrence_however_the_text_grows()
 
 
 def drafts_while_writing(prompt, reply):
-    drafter, cost = Drafter(), DraftCost()
-    return [cost.choose(drafter.guess(prompt + reply[:length], MAX_DRAFT)) for length in range(1, len(reply))]
+    follower, cost = Follower(), DraftCost()
+    return [cost.choose([follower.guess(prompt + reply[:length], MAX_DRAFT)], 99)[0] for length in range(1, len(reply))]
 
 
 def test_copying_earns_long_drafts_and_recovers_from_an_edit():
@@ -59,14 +61,14 @@ def test_the_length_follows_the_measured_cost():
 
     def trained(share):
         cost = DraftCost()
-        cost.record(4, 100.0)  # nothing to compare it with yet
+        cost.record(4, 0, 100.0)  # nothing to compare it with yet
         for _ in range(50):
-            cost.record(0, 0.01)
-            cost.record(4, 0.01 * (1 + 4 * share))
+            cost.record(0, 0, 0.01)
+            cost.record(4, 0, 0.01 * (1 + 4 * share))
         return cost
 
     cheap, fair, dear = map(trained, (0.01, 0.3, 1.0))
-    assert [len(cost.choose(guesses)) for cost in (cheap, fair, dear)] == [MAX_DRAFT, 3, 0]
+    assert [len(cost.choose([guesses], 99)[0]) for cost in (cheap, fair, dear)] == [MAX_DRAFT, 3, 0]
     for _ in range(200):
-        dear.record(0, 0.01)
-    assert dear.choose(guesses)  # it tries again, in case the machine was only busy
+        dear.record(0, 0, 0.01)
+    assert dear.choose([guesses], 99)[0]  # it tries again, in case the machine was only busy
