@@ -29,13 +29,13 @@ from pyllama.hardware.topology import read_topology
 from pyllama.native.decoder import Decoder
 from pyllama.native.runtime import Isa
 
-COUNTS = (1, 2, 3)
 WARM_UP_STEPS = 4  # in which the heads catch up with the prompt
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--counts", type=int, nargs="*", default=[1, 2, 3], help="of drafts in a step")
     parser.add_argument("--rates", default="0.85,0.65", help="the chance that a draft is right if those before are")
     parser.add_argument("--depth", type=int, default=512, help="tokens of the prompt")
     parser.add_argument("-n", type=int, default=8, help="steps in one turn")
@@ -44,7 +44,7 @@ def main() -> None:
     args = parser.parse_args()
 
     info = ModelInfo(args.model)
-    context = args.depth + 4 * (args.n * args.rounds + WARM_UP_STEPS) + 64
+    context = args.depth + (1 + max([3, *args.counts])) * (args.n * args.rounds + WARM_UP_STEPS) + 64
     config = EngineConfig(
         context=context, parallel=1, cache_ram=0, threads=args.t, cache_type_k="q8_0", cache_type_v="q8_0"
     )
@@ -54,7 +54,11 @@ def main() -> None:
     model = LoadedModel(info.file, spec, config)
     limits = make_plan(spec, config, read_topology(), Isa()).limits
     model.pin_caller()
-    settings = [replace(config, speculate=False), *(replace(config, draft_min=n, draft_max=n) for n in COUNTS), config]
+    settings = [
+        replace(config, speculate=False),
+        *(replace(config, draft_min=n, draft_max=n) for n in args.counts),
+        config,
+    ]
     loops = []
     for index, each in enumerate(settings):
         own = copy.copy(model)  # the same weights, with KV pages of its own
@@ -79,7 +83,7 @@ def main() -> None:
     print(f"A plain step takes {1000 * median(plain):.1f} ms.\n")
     print("| Drafts | Cost, in plain steps | Quartiles |", *(f"Projected gain at {rate:.0%} |" for rate in rates))
     print("|--:|--:|--:|" + "--:|" * len(rates))
-    for count, times in zip(COUNTS, fixed, strict=True):
+    for count, times in zip(args.counts, fixed, strict=True):
         low, cost, high = np.percentile(times / plain, [25, 50, 75])
         gains = (sum(rate**right for right in range(count + 1)) / cost for rate in rates)
         print(f"| {count} | {cost:.2f} | {low:.2f}–{high:.2f} |", *(f"{gain:.2f} |" for gain in gains))

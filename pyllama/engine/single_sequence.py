@@ -25,8 +25,11 @@ class SingleSequence:
         return len(self._tokens)
 
     def rewind(self, position: int) -> None:
-        """Go back to `position`, computing again whatever of it the cache did not keep."""
-        if position == self.length:
+        """Go back to `position`, computing again whatever of it the cache did not keep.
+
+        A recurrent state is kept for the positions that this has been called with, the present one included.
+        """
+        if position == self.length and not self._model.kv.state_bytes:
             return
         self._cache.release(self._lease)
         kept = self._tokens[:position]

@@ -188,6 +188,12 @@ def test_a_file_of_draft_blocks_only(header):
         ("deepseek4", {"hyper_connection.count": 9}, "from 1 to 8"),
         ("deepseek4", {"embedding_length": 288}, "a multiple of 64"),
         ("deepseek4", {"hash_layer_count": 1}, "blk.1.exp_probs_b.bias is missing"),
+        ("qwen35", {"rope.dimension_sections": [16, 8, 8, 0]}, "needs [11, 11, 10, 0]"),
+        ("qwen35", {"ssm.state_size": 48}, "a power of two from 16 to 256"),
+        ("qwen35", {"ssm.time_step_rank": 5}, "a multiple of 2"),
+        ("qwen35", {"ssm.inner_size": 256}, "where 192 is expected"),
+        ("qwen35", {"ssm.conv_kernel": None}, "conv_kernel is missing"),
+        ("qwen35", {"attention.value_length": 64}, "the head size, 96,"),
         ("afmoe", {"expert_gating_func": 3}, "expert_gating_func holds 3"),
         ("afmoe", {"expert_shared_count": 0}, "ffn_gate_shexp.weight' (and 8 more) has no use"),
         ("afmoe", {"rope.dimension_count": 15}, "a multiple of 2"),
@@ -210,6 +216,8 @@ def test_no_key_takes_an_absurd_value(header, name):
         keys.pop("feed_forward_length", None)  # unused, as no layer is dense
     if name == "step35-old":
         del keys["rope.freq_base"]  # overridden
+    if "attention.recurrent_layers" in keys:
+        del keys["full_attention_interval"]  # likewise
     if name.startswith("llama"):
         keys.pop("attention.sliding_window", None)
     if "latent" in CASES[name].features:  # it reads none of these
@@ -243,7 +251,9 @@ def test_bad_tensors(header, name, shapes, cause):
     assert cause in refusal(header(name, shapes=shapes))
 
 
-@pytest.mark.parametrize("name", ["step35", "afmoe", "llama-biases", "qwen2-fused", "qwen3moe", "granitemoe-shared"])
+@pytest.mark.parametrize(
+    "name", ["step35", "afmoe", "llama-biases", "qwen2-fused", "qwen3moe", "granitemoe-shared", "qwen35moe"]
+)
 def test_each_tensor_is_checked(header, name):
     file = header(name)
     for tensor, info in file.tensors.items():

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pyllama.cli.flags.readers import integer, number
@@ -72,7 +73,17 @@ DRAFTS = [
 # fmt: on
 
 
-def with_draft_types(config: EngineConfig, flags: Flags) -> EngineConfig:
+def with_drafts(config: EngineConfig, flags: Flags) -> EngineConfig:
+    """With all the fields that flags set. One of its own wins over an option of --spec-type."""
+    config = flags.over(_with_types(config, flags))
+    if config.draft_model is not None and not Path(config.draft_model).expanduser().is_file():
+        name = [use.name for use in flags.given if use.flag.sets is _engine.draft_model][-1]
+        logger.warning("ignoring %s, since there is no file %r", name, config.draft_model)
+        return replace(config, draft_model=None)
+    return config
+
+
+def _with_types(config: EngineConfig, flags: Flags) -> EngineConfig:
     given = flags.settings(_DraftParts).types
     names = {name for types in given for name in types.names}
     unknown = sorted(name for name in names - _HEAD_TYPES if not _FREE_TYPES.fullmatch(name))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from pyllama.cli.flags.drafts import DRAFTS, with_draft_types
+from pyllama.cli.flags.drafts import DRAFTS, with_drafts
 from pyllama.cli.flags.overrides import overrides
 from pyllama.cli.flags.readers import choice, integer
 from pyllama.cli.flags.table import Flag, Flags, fields_of, nothing
@@ -151,5 +151,5 @@ def engine_config(flags: Flags) -> EngineConfig:
     parts = flags.settings(_EngineParts)
     cpus, cpus_batch = parts.cpu_mask | parts.cpu_range, parts.cpu_mask_batch | parts.cpu_range_batch
     config = _LOAD_MODES[parts.load_mode or "auto"]
-    config = with_draft_types(config, flags)
-    return flags.over(replace(config, cpus=cpus or None, cpus_batch=cpus_batch or None, overrides=overrides(flags)))
+    config = replace(config, cpus=cpus or None, cpus_batch=cpus_batch or None, overrides=overrides(flags))
+    return with_drafts(config, flags)

@@ -12,7 +12,7 @@ from tests.cli.flags.test_serve import parse, refusal
     [
         ("--spec-type draft-mtp", {}),
         ("-mtp", {}),
-        ("--spec-type ngram-mod,DRAFT-MTP -md heads.gguf", {"draft_model": "heads.gguf"}),
+        (["--spec-type", "ngram-mod,DRAFT-MTP", "-md", __file__], {"draft_model": __file__}),
         ("--spec-draft-n-max 2 --spec-draft-n-min 2", {"draft_max": 2, "draft_min": 2}),
         ("--draft-max 16 --draft-p-min 0.5", {"draft_max": 16, "draft_p_min": 0.5}),
         ("--spec-type mtp:n_max=1,p_min=0.25,heads=2", {"draft_max": 1, "draft_p_min": 0.25, "draft_heads": 2}),
@@ -27,7 +27,9 @@ def test_settings(line, settings, caplog):
     assert engine_config(parse(line)) == EngineConfig(**settings) and not caplog.messages
 
 
-@pytest.mark.parametrize("line", ["--spec-type draft-eagle3", "--draft-min 5 -mtprot q4_0 --spec-ckpt-mode auto"])
+@pytest.mark.parametrize(
+    "line", ["--spec-type draft-eagle3", "-md absent.gguf", "--draft-min 5 -mtprot q4_0 --spec-ckpt-mode auto"]
+)
 def test_what_pyllama_lacks_gets_one_warning(line, caplog):
     assert engine_config(parse(line)) == EngineConfig()
     assert len(caplog.messages) == 1 and caplog.messages[0].startswith("ignoring")

@@ -114,7 +114,7 @@ def test_replies_are_the_same_and_so_are_the_drafts_after_a_hit(written, name, t
         assert cold.tokens == hit.tokens == plain[0] and hit.cached == len(PROMPT) - 1
         assert 10 < cold.accepted < cold.drafted
         assert collect(submit(engine, PROMPT, **stopping))[0] == stopped
-        # A hit computes its last prompt token with drafts already, so only two hits have the same steps.
+        # A hit drafts along with its last prompt token already, so only two hits have the same steps.
         again = ask(engine, PROMPT, LENGTH, temperature=temperature)
         assert (again.drafted, again.accepted) == (hit.drafted, hit.accepted)
     with open_engine(path, threads=2, **THREE) as engine:

@@ -16,8 +16,10 @@ from pyllama.hardware.reservations import ReservationLimit
 from pyllama.modelfile import ModelFile, TensorInfo
 from pyllama.models import describe
 from pyllama.models.cost import token_cost
+from pyllama.models.draft_heads import with_draft_heads
 from pyllama.native.runtime import Isa
 from tests.support.machines import GIB, machine, numactl
+from tools.shapes import SLICES
 
 TWO_SOCKETS = machine([128, 128], smt=2, free=384)
 HEADS = [96 if layer % 4 else 64 for layer in range(45)]
@@ -182,3 +184,17 @@ def test_experts_in_their_files_escape_only_a_limit_on_private_memory(plan):
     )
     assert private.file_backed_bytes and not private.refusal
     assert "under `ulimit -v`; raise that limit" in everything.refusal
+
+
+def test_draft_heads_give_way_before_experts_stay_in_their_files():
+    file = SLICES["step35-whole-mtp"](experts=288).headers()
+    spec = with_draft_heads(describe(file), file)
+
+    def plan_with(free):
+        return make_plan(spec, EngineConfig(context=4096), machine([64], free=free), Isa())
+
+    roomy = plan_with(200)
+    tight = plan_with(round(roomy.memory.needed / GIB / 0.99) - 1)
+    assert len(roomy.spec.draft_heads) == 3 and not roomy.warnings
+    assert not (tight.spec.draft_heads or tight.memory.file_backed_bytes) and "MTP heads" in tight.warnings[0]
+    assert len(plan_with(50).spec.draft_heads) == 3  # the experts stay in their files in any case
