@@ -245,6 +245,7 @@ class FakeEngine:
             assert (node.users, node.window_users) == (users[node], window_users[node])
             assert len(node.tokens) == shape.page_tokens or (node.users <= 1 and not node.children)
             assert node.window_page != NO_PAGE or not node.window_users
+            assert node.users or node.children or node in cache._restoring or self._can_go_on_in(node)
         owned = [node.page for node in nodes], [node.window_page for node in nodes if node.window_page != NO_PAGE]
         states, state_users = self._checked_states(leases, [*nodes, *cache.roots.values()])
         owned += ([state.buffer for state in states],)
@@ -264,6 +265,13 @@ class FakeEngine:
         assert memory <= shape.running_bytes + shape.cache_bytes + sum(PAGE_BYTES)
         slots = [sequence.slot for sequence in self.scheduler.running] + self.scheduler.slots.free
         assert sorted(slots) == list(range(shape.parallel))
+
+    def _can_go_on_in(self, leaf):
+        tokens, root = [], leaf
+        while root.parent:
+            tokens, root = root.tokens + tokens, root.parent
+        [scope] = [scope for scope, each in self.cache.roots.items() if each is root]
+        return self.cache.find(scope, tokens).usable > len(tokens) - len(leaf.tokens)
 
     def _checked_states(self, leases, nodes):
         """All of them, and how many leases hold each."""

@@ -3,10 +3,12 @@
 1. Resume data from the middle of messages, the oldest first. Few prompts branch off there.
 2. Then whole conversations, the least recently used first. Each loses the resume data at its message boundaries,
    and then its nodes from the last one backwards. Its vital resume data goes only together with its nodes.
+3. The vital resume data of running sequences, from their ends backwards.
 """
 
 import heapq
 import itertools
+import math
 from collections import OrderedDict
 from enum import IntEnum
 from typing import NamedTuple
@@ -37,6 +39,16 @@ class Boundary(NamedTuple):
 Ranks = dict[int, Rank]  # of a conversation's resume data. What is left out is PLAIN
 
 
+class Limit(NamedTuple):
+    """How far eviction may go: through the earlier stages of the order above, and in this one up to that last use."""
+
+    stage: int
+    last_used: float = math.inf
+
+
+ONLY_PLAIN, NOT_RUNNING, ANYTHING = Limit(1), Limit(2), Limit(3)
+
+
 class Victim(NamedTuple):
     item: Node | State
     kind: int  # FULL: a whole node. WINDOW: only its window page. STATE: a snapshot
@@ -45,7 +57,7 @@ class Victim(NamedTuple):
 class _Entry(NamedTuple):
     """The fields are compared in this order, and the least entry is evicted first."""
 
-    protected: bool  # false only for PLAIN pages, which so all go before any other, however recent they are
+    stage: int
     last_used: int
     rank: int
     place: int  # the `index` of its item
@@ -66,14 +78,12 @@ class EvictionQueue:
         """Add it again whenever its rank or its last use changes."""
         victim = Victim(item, kind)
         rank = Rank.LEAF if kind == FULL else item.rank
-        entry = _Entry(
-            protected=rank != Rank.PLAIN,
-            last_used=item.last_used,
-            rank=rank,
-            place=item.index,
-            serial=next(self._serial),
-            victim=victim,
-        )
+        if rank == Rank.VITAL and item.running:
+            depth = item.position if isinstance(item, State) else item.index
+            entry = _Entry(ANYTHING.stage, 0, rank, -depth, next(self._serial), victim)
+        else:
+            stage = ONLY_PLAIN.stage if rank == Rank.PLAIN else NOT_RUNNING.stage
+            entry = _Entry(stage, item.last_used, rank, item.index, next(self._serial), victim)
         self._live[victim] = entry
         heapq.heappush(self._heap, entry)
         if len(self._heap) > 2 * len(self._live) + _STALE_ENTRIES:
@@ -83,9 +93,9 @@ class EvictionQueue:
     def discard(self, item: Node | State, kind: int) -> None:
         self._live.pop(Victim(item, kind), None)
 
-    def pop(self, *, only_plain: bool = False) -> Victim | None:
-        """None if there is no such thing."""
-        while self._heap and not (only_plain and self._heap[0].protected):
+    def pop(self, limit: Limit) -> Victim | None:
+        """None if there is nothing within the limit."""
+        while self._heap and (self._heap[0].stage, self._heap[0].last_used) <= limit:
             entry = heapq.heappop(self._heap)
             if self._live.get(entry.victim) is entry:
                 del self._live[entry.victim]

@@ -9,13 +9,15 @@ Between any two calls, these hold; `audit` in tests/support/fake_model.py checks
 - A lease holds the FULL pages of all its nodes, and the resume data for its next token.
 - Idle pages take at most `shape.cache_bytes`. So the allocator always has what the scheduler has promised.
 - Only leaves are removed, so every node can be reached from its root.
+- A text can go on from within every idle leaf, except where a slot file is still being restored.
 """
 
 from collections.abc import Sequence
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from pyllama.engine.kv import prefix_tree
-from pyllama.engine.kv.eviction import Boundary, EvictionHistory, Rank, Ranks
+from pyllama.engine.kv.eviction import ANYTHING, Boundary, EvictionHistory, Limit, Rank, Ranks
+from pyllama.engine.kv.fallbacks import Fallbacks
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.ledger import Ledger
 from pyllama.engine.kv.pages import KvShape, PageStore, SavedPage
@@ -44,6 +46,8 @@ class PrefixCache:
             self._resume = Windows(ledger)
         elif shape.state_bytes:
             self._resume = Snapshots(ledger, self._make_room)
+        self._fallbacks = Fallbacks(shape, self._resume)
+        self._restoring: WeakSet[Node] = WeakSet()  # the ends of restored texts of which more is to come
 
     # Looking up
 
@@ -76,6 +80,7 @@ class PrefixCache:
         """Start from a fresh match. Without one the lease is private: it neither reads nor fills the cache."""
         shape = self.shape
         boundaries = self._resume.boundaries(conversation)
+        boundaries += self._fallbacks.among(boundaries)
         ranks = self._resume.ranks(boundaries, shape.context)
         root = match.root if match else Node.root(CacheScope())
         lease = Lease(root, shape.pages_for(shape.context), boundaries, ranks, private=match is None)
@@ -151,6 +156,7 @@ class PrefixCache:
             self._unuse(node)
             if not lease.private:
                 self._keep(node, ranks)
+                self._trim(node)
             elif node.users == 0:  # else the lease that has replaced it goes on with this node
                 self._remove(node)
         lease.nodes = []
@@ -165,6 +171,7 @@ class PrefixCache:
             start = node.index * self.shape.page_tokens
             has_other_text = node.tokens != tokens[start : start + len(node.tokens)]
             if start < keep or node.users or node.children or has_other_text:
+                self._trim(node)
                 break
             self._remove(node)
         self._evict_excess()
@@ -209,8 +216,12 @@ class PrefixCache:
         for index, saved in enumerate(pages, first):
             if parent.parent is None and not parent.is_root:  # the cache is full, and evicted what was just added
                 return
+            self._restoring.discard(parent)
             node = self._restore_page(parent, conversation.tokens[index * size : (index + 1) * size], saved, ranks)
+            if (index + 1) * size < len(conversation.tokens):
+                self._restoring.add(node)
             self._keep(node, ranks)
+            self._trim(node)
             self._evict_excess()
             parent = node
 
@@ -326,19 +337,32 @@ class PrefixCache:
         self.held[FULL] -= 1
         self._remove(node)
 
-    def _make_room(self, size: int, rank: Rank) -> bool:
-        """Evict until so many more idle bytes fit. What is PLAIN displaces only its like."""
+    def _trim(self, node: Node | None) -> None:
+        """Remove the end of a text, from this leaf back to the last place from which it can go on."""
+        while node and node.parent and not (node.users or node.children):
+            if self._resume.is_usable(node) or node in self._restoring:
+                return
+            parent = node.parent
+            self._evicted.add(node)
+            self._remove(node)
+            node = parent
+
+    def _make_room(self, size: int, limit: Limit) -> bool:
+        """Evict until so many more idle bytes fit."""
         while self.ledger.idle_bytes + size > self.shape.cache_bytes:
-            victim = self._queue.pop(only_plain=rank == Rank.PLAIN)
+            victim = self._queue.pop(limit)
             if victim is None:
                 return False
             if isinstance(victim.item, Node) and victim.kind == FULL:
+                affected = [victim.item.parent]
                 self._evicted.add(victim.item)
                 self._remove(victim.item)
             else:
-                self._resume.evict(victim)
+                affected = [*self._resume.evict(victim)]
+            for node in affected:
+                self._trim(node)
         return True
 
     def _evict_excess(self) -> None:
-        self._make_room(0, Rank.VITAL)
+        self._make_room(0, ANYTHING)
         self.settled_bytes = self.ledger.idle_bytes

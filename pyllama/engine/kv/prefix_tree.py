@@ -40,6 +40,7 @@ class State:
     # For eviction, as a node has them.
     last_used: int = 0
     rank: int = 0
+    running: bool = False
     index: int = 0
 
 
@@ -61,6 +62,7 @@ class Node:
         "parent",
         "prefix_hash",
         "rank",
+        "running",
         "snapshots",
         "tokens",
         "users",
@@ -82,6 +84,7 @@ class Node:
         self.window_users = 0  # those of them whose window still reaches it
         self.last_used = 0  # by the cache's clock
         self.rank = 0  # of the window page: an eviction.Rank
+        self.running = False  # the sequence that gave it that rank still runs
         # The states from its end to just before the end of the next page, by the tokens between. They hang here, and
         # not on a child, since several children may start with those tokens.
         self.snapshots: dict[tuple[int, ...], State] = {}
@@ -131,9 +134,12 @@ class Node:
         first = next(_starting_with(self.children, tokens), None)
         return first if first and first.tokens == tokens else None
 
+    def children_from(self, tokens: Sequence[int]) -> Iterator["Node"]:
+        """Those that start with the tokens."""
+        return _starting_with(self.children, list(tokens))
+
     def leads_to(self, tokens: Sequence[int]) -> bool:
-        """Whether a child starts with them."""
-        return any(_starting_with(self.children, list(tokens)))
+        return any(self.children_from(tokens))
 
     def extending_sibling(self, *, with_window: bool) -> "Node | None":
         """A sibling that starts with all of this node's tokens, and that has a window page if one is asked for."""

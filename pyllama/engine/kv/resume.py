@@ -30,6 +30,7 @@ class ResumeData:
     `Snapshots`. What they keep counts towards the same limit as the pages, and waits in the same queue for eviction.
     """
 
+    kind: int | None = None  # of the pages or buffers that it keeps
     miss = Miss.NEW  # when the tree knows more tokens than are usable
 
     def __init__(self, ledger: Ledger) -> None:
@@ -45,6 +46,10 @@ class ResumeData:
     def complete_own(self, match: Match, tokens: list[int], lease: Lease) -> Match:
         """The same for a start of the lease's own text."""
         return self.complete(match, tokens)
+
+    def is_usable(self, node: Node) -> bool:
+        """Whether a text can go on after any of the node's tokens."""
+        return True
 
     def boundaries(self, conversation: Conversation) -> list[Boundary]:
         """The positions from which later prompts are likely to go on."""
@@ -92,8 +97,9 @@ class ResumeData:
     def drop(self, node: Node, parent: Node | None) -> None:
         """The node has left the tree."""
 
-    def evict(self, victim: Victim) -> None:
-        """One of the things that this has queued."""
+    def evict(self, victim: Victim) -> list[Node]:
+        """One of the things that this has queued. Gives the nodes that may have been usable only through it."""
+        return []
 
     # Slot files
 

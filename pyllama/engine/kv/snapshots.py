@@ -11,7 +11,7 @@ it forks, and at regular intervals.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pyllama.engine.kv.eviction import Boundary, Rank, Ranks, Victim
+from pyllama.engine.kv.eviction import NOT_RUNNING, ONLY_PLAIN, Boundary, Limit, Rank, Ranks, Victim
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.ledger import Ledger
 from pyllama.engine.kv.pages import SavedPage, SavedState
@@ -22,10 +22,11 @@ from pyllama.native.limits import STATE
 
 FORK_TOKENS = 16  # a fork gets a snapshot if that saves at least this many tokens
 
-MakeRoom = Callable[[int, Rank], bool]  # evicts until so many bytes of that rank fit, and gives whether they do
+MakeRoom = Callable[[int, Limit], bool]  # evicts until so many more bytes fit, and gives whether they do
 
 
 class Snapshots(ResumeData):
+    kind = STATE
     miss = Miss.NO_SNAPSHOT
 
     def __init__(self, ledger: Ledger, make_room: MakeRoom) -> None:
@@ -47,6 +48,9 @@ class Snapshots(ResumeData):
         if lease.state and lease.state.base <= match.known:
             return replace(match, state=lease.state)
         return self.complete(match, tokens)
+
+    def is_usable(self, node: Node) -> bool:
+        return bool(self._snapshots_in(node, len(node.tokens)))
 
     def boundaries(self, conversation: Conversation) -> list[Boundary]:
         """A prompt that no template has made may be sent again, and may still be a chat, by its end tokens."""
@@ -77,6 +81,11 @@ class Snapshots(ResumeData):
         if match.state:
             self._hold(match.state)
         self.expect_fork(lease, match.known)
+
+    def hold(self, lease: Lease, node: Node) -> None:
+        for state in self._snapshots_in(node, len(node.tokens)):
+            if lease.ranks.get(state.position) == Rank.VITAL:
+                self._touch(state, lease.ranks, running=True)
 
     def prepare(self, lease: Lease, count: int, drafts: int, rewindable: int) -> States:
         self.retract(lease)
@@ -128,8 +137,8 @@ class Snapshots(ResumeData):
         return sorted(due, key=lease.ranks.__getitem__, reverse=True)
 
     def _reserve(self, rank: Rank) -> bool:
-        size = self._shape.charge(STATE)
-        if (self._unwritten + 1) * size > self._shape.cache_bytes or not self._make_room(size, rank):
+        size, limit = self._shape.charge(STATE), ONLY_PLAIN if rank == Rank.PLAIN else NOT_RUNNING
+        if (self._unwritten + 1) * size > self._shape.cache_bytes or not self._make_room(size, limit):
             return False
         self._unwritten += 1
         return True
@@ -140,7 +149,7 @@ class Snapshots(ResumeData):
         tail = tuple(lease.nodes[index].tokens[:rest]) if rest else ()
         kept = self._hang(lease.parent_at(index), tail, state)
         kept.at_fork |= position in lease.forks
-        self._touch(kept, lease.ranks)
+        self._touch(kept, lease.ranks, running=True)
 
     def _hold(self, state: State) -> None:
         if state.users == 0:
@@ -178,9 +187,12 @@ class Snapshots(ResumeData):
         for state in orphans:
             self._take_down(state)
 
-    def evict(self, victim: Victim) -> None:
-        assert isinstance(victim.item, State)
-        self._take_down(victim.item)
+    def evict(self, victim: Victim) -> list[Node]:
+        state = victim.item
+        assert isinstance(state, State) and state.anchor is not None
+        dependents = list(state.anchor.children_from(state.tail)) if state.tail else [state.anchor]
+        self._take_down(state)
+        return dependents
 
     def _snapshots_in(self, node: Node, count: int) -> list[State]:
         """Those at the positions after each of the node's first `count` tokens."""
@@ -206,9 +218,9 @@ class Snapshots(ResumeData):
         state.anchor = None
         self._settle(state)
 
-    def _touch(self, state: State, ranks: Ranks) -> None:
+    def _touch(self, state: State, ranks: Ranks, *, running: bool = False) -> None:
         """The boundaries of earlier turns become PLAIN: a long chat would otherwise fill the cache with them."""
-        state.last_used = self._ledger.clock
+        state.last_used, state.running = self._ledger.clock, running
         state.rank = max(ranks.get(state.position, Rank.PLAIN), Rank.BOUNDARY if state.at_fork else Rank.PLAIN)
         self._settle(state)
 

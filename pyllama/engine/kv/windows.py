@@ -21,6 +21,7 @@ _INTERVAL_WINDOWS = 8
 
 
 class Windows(ResumeData):
+    kind = WINDOW
     miss = Miss.WINDOW_EVICTED
 
     def complete(self, match: Match, tokens: list[int]) -> Match:
@@ -33,6 +34,12 @@ class Windows(ResumeData):
             elif self._first_page(end) >= windows_from:
                 usable = end
         return replace(match, usable=usable)
+
+    def is_usable(self, node: Node) -> bool:
+        first = self._first_page(node.index * self._shape.page_tokens + len(node.tokens))
+        while node.has_window and node.index > first and node.parent:
+            node = node.parent
+        return node.has_window
 
     def boundaries(self, conversation: Conversation) -> list[Boundary]:
         """The first message counts as the system prompt."""
@@ -68,6 +75,8 @@ class Windows(ResumeData):
                 self._ledger.held[WINDOW] += 1
             node.window_users += 1
             self._ledger.queue.discard(node, WINDOW)
+        elif lease.ranks.get(node.index) == Rank.VITAL:
+            self.touch(node, lease.ranks, running=True)
 
     def copy(self, source: Node, target: Node) -> None:
         self._ledger.store.copy_page(WINDOW, source.window_page, target.window_page)
@@ -80,7 +89,7 @@ class Windows(ResumeData):
         for node in lease.nodes[lease.window_from : first]:
             self._let_go(node)
             node.last_used = self._ledger.clock
-            self.touch(node, lease.ranks)
+            self.touch(node, lease.ranks, running=True)
             if lease.private:
                 self._free(node)
         lease.window_from = first
@@ -89,11 +98,12 @@ class Windows(ResumeData):
         for node in lease.nodes[lease.window_from :]:
             self._let_go(node)
 
-    def touch(self, node: Node, ranks: Ranks) -> None:
+    def touch(self, node: Node, ranks: Ranks, *, running: bool = False) -> None:
         # An earlier turn, or another conversation that shares the node, may have ranked it higher. A prompt may still
         # go on from there, so it stays a BOUNDARY. Only the latest use makes it VITAL, or every turn's end would be.
         earlier = min(node.rank, Rank.BOUNDARY)
         node.rank = max(ranks.get(node.index, Rank.PLAIN), earlier)
+        node.running = running
         if node.has_window and node.window_users == 0:
             self._ledger.queue.add(node, WINDOW)
 
@@ -101,9 +111,15 @@ class Windows(ResumeData):
         self._ledger.held[WINDOW] -= node.window_users  # only a lease's own node is removed while it is held
         self._free(node)
 
-    def evict(self, victim: Victim) -> None:
+    def evict(self, victim: Victim) -> list[Node]:
         assert isinstance(victim.item, Node)
         self._free(victim.item)
+        reach = victim.item.index + self._shape.pages_for(self._shape.window)
+        dependents = [victim.item]
+        for node in dependents:  # it grows as it is read
+            if node.index < reach:
+                dependents += node.children_with_window
+        return dependents
 
     def save(self, node: Node, count: int, full: bytes | bytearray) -> SavedPage:
         window = self._ledger.store.read_page(WINDOW, node.window_page, 0, count) if node.has_window else None
