@@ -46,7 +46,13 @@ def main() -> None:
     info = ModelInfo(args.model)
     context = args.depth + (1 + max([3, *args.counts])) * (args.n * args.rounds + WARM_UP_STEPS) + 64
     config = EngineConfig(
-        context=context, parallel=1, cache_ram=0, threads=args.t, cache_type_k="q8_0", cache_type_v="q8_0"
+        read_ahead=False,
+        context=context,
+        parallel=1,
+        cache_ram=0,
+        threads=args.t,
+        cache_type_k="q8_0",
+        cache_type_v="q8_0",
     )
     spec = with_heads_in_use(info.file, info.spec, config)
     if not spec.draft_heads:

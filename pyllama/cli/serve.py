@@ -17,6 +17,7 @@ from pyllama.cli.flags.table import Flags
 from pyllama.cli.loading import load
 from pyllama.cli.process.interpreter import frozen_heap, shorten_switch_interval
 from pyllama.cli.process.logs import LOG, parse_and_log
+from pyllama.cli.process.stopping import extend_grace
 from pyllama.engine.engine import Engine
 from pyllama.engine.reply_defaults import ReplyDefaults
 from pyllama.server import ServedModel, Service, listen
@@ -52,6 +53,8 @@ def main(argv: list[str]) -> int:
     with listen(service, address.host, address.port) as url:
         logger.info("listening on %s", url)
         engine, defaults = load(flags, service.loading)
+        if folder := engine.disk_folder:
+            extend_grace(lambda: folder.progress)
         shorten_switch_interval()
         with closing(engine), closing(service), frozen_heap():
             model = served_model(engine, defaults, flags)

@@ -27,6 +27,9 @@ class EngineConfig:
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     cache_ram: int | None = None  # MiB of KV kept beyond the running requests; -1: as much as fits
+    cache_disk_path: str | os.PathLike[str] | None = None  # a folder for a copy of that which outlives the process
+    cache_disk: int | None = None  # MiB in that folder; -1: as much as fits
+    read_ahead: bool = True  # while idle, compute a chat's history as its next turn will render it
     speculate: bool = True  # check drafts of the next tokens in each step; it changes no result
     draft_model: str | os.PathLike[str] | None = None  # -md: a file with the model's MTP heads
     draft_heads: int | None = None  # how many of the heads to use
@@ -55,16 +58,23 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
-        if self.cache_ram is not None and not (isinstance(self.cache_ram, int) and self.cache_ram >= -1):
-            raise ConfigError(f"cache_ram must be a whole number of MiB, or -1, not {self.cache_ram!r}")
+        for name in ("cache_ram", "cache_disk"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value >= -1):
+                raise ConfigError(f"{name} must be a whole number of MiB, or -1, not {value!r}")
+        if self.cache_disk and self.cache_disk_path is None:
+            raise ConfigError("--cache-disk needs a folder; name one with --cache-disk-path")
         for name in ("draft_heads", "draft_max", "draft_min"):
             value = getattr(self, name)
             if not (isinstance(value, int) and value >= 0) and (value is not None or name == "draft_min"):
                 raise ConfigError(f"{name} must be a whole number from 0 on, not {value!r}")
         if not (isinstance(self.draft_p_min, int | float) and 0 <= self.draft_p_min <= 1):
             raise ConfigError(f"draft_p_min must be a number from 0 to 1, not {self.draft_p_min!r}")
-        if not isinstance(self.draft_model, str | os.PathLike | None):
-            raise ConfigError(f"draft_model must be a path, not {self.draft_model!r}")
+        for name in ("draft_model", "cache_disk_path"):
+            if not isinstance(path := getattr(self, name), str | os.PathLike | None):
+                raise ConfigError(f"{name} must be a path, not {path!r}")
+        if self.cache_disk_path == "":
+            raise ConfigError("--cache-disk-path is empty; name a folder")
         for kind in (self.cache_type_k, self.cache_type_v):
             if kind not in KV_TYPES:
                 raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")

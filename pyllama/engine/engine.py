@@ -9,6 +9,8 @@ from functools import partial
 from typing import TypeVar
 
 from pyllama.engine.config import EngineConfig
+from pyllama.engine.disk.disk_cache import Disk, open_folder
+from pyllama.engine.disk.key import disk_key
 from pyllama.engine.embedding import Embedding, Pooling, Vectors, default_pooling
 from pyllama.engine.generation import Generation, validate
 from pyllama.engine.kv.slot_file import Origin
@@ -52,6 +54,7 @@ class Engine:
         self.template = info.template
         self.default_sampling = info.default_sampling
         self.pooling = default_pooling(self.file.metadata)
+        self.disk_folder = open_folder(self.config)  # before the long load, since its path may be refused
         loaded = LoadedModel(self.file, self.spec, self.config, on_load, topology)
         self.kv = loaded.kv
         self.placement = loaded.placement
@@ -66,10 +69,11 @@ class Engine:
             hidden_bytes=loaded.decoder.sizes.hidden_bytes,
             state_bytes=self.kv.state_bytes,
         )
-        self.slots = SlotStore(self.between_steps, self.kv, origin)
+        disk = Disk(self.disk_folder, disk_key(origin, self.file)) if self.disk_folder else None
+        self.slots = SlotStore(self.between_steps, self.kv, origin, disk.key.hex() if disk else "")
         self._process = os.getpid()
         self._lock = threading.RLock()  # so that nothing is posted to a loop that has stopped
-        self._loop: Loop | None = Loop(loaded, self.config)
+        self._loop: Loop | None = Loop(loaded, self.config, disk)
         self._loop.thread.start()
 
     @property
@@ -127,7 +131,7 @@ class Engine:
         return self._with_loop(Loop.status)
 
     def close(self) -> None:
-        """Cancel all requests, wait for their last events, and free the memory."""
+        """Cancel all requests, wait for their last events and for the disk cache, and free the memory."""
         if os.getpid() != self._process:
             return
         with self._lock:

@@ -35,6 +35,7 @@ class Generation(Task):
     def __init__(self, request: Request, sink: Sink, tokenizer: Tokenizer, shape: KvShape) -> None:
         super().__init__(request, sink, tokenizer, shape)
         _check_top_logprobs(request)
+        self.tokenizer = tokenizer
         self._context = shape.context
         self._end_ids = tokenizer.end_ids
         self._sampler = Sampler(request.sampling, tokenizer, self.tokens, request.choice)
@@ -47,6 +48,12 @@ class Generation(Task):
         self._unsent: deque[Token] = deque()  # the last of `tokens`, which a ban may yet take back; without their text
         self._text = TextStream(tokenizer, request.stop, request.special)
         self._lines = LineLimits(request.n_indent, request.t_max_predict_ms)
+        self._sent: list[str] = []
+
+    @property
+    def text(self) -> str:
+        """Of the reply, as its events have it."""
+        return "".join(self._sent) + (self.end.text if isinstance(self.end, Done) else "")
 
     @property
     def rewindable(self) -> int:
@@ -124,6 +131,7 @@ class Generation(Task):
         assert self._first_token is not None
         text = "" if token.id in self._end_ids else self._text.push(token.id)
         text = self._lines.cut(text, time.monotonic() - self._first_token)
+        self._sent.append(text)
         self.emit(Token(token.id, text, token.logprob, token.top_logprobs))
         if self._text.stop_string is not None:
             self.finish("stop")

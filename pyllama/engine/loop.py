@@ -7,11 +7,14 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from pyllama.engine.config import EngineConfig
+from pyllama.engine.disk.disk_cache import Disk, DiskCache
 from pyllama.engine.executor import Executor
 from pyllama.engine.kv.prefix_cache import PrefixCache
+from pyllama.engine.read_ahead import ReadAhead
 from pyllama.engine.request import Failed
 from pyllama.engine.scheduler import Scheduler, Work
 from pyllama.engine.startup.loaded_model import LoadedModel
@@ -22,6 +25,8 @@ from pyllama.errors import EngineError, PyllamaError
 from pyllama.hardware.pulse import Pulse
 
 logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1  # while something waits for time to pass
 
 T = TypeVar("T")
 Action = Callable[[Scheduler[Task]], T]
@@ -37,7 +42,7 @@ class _Callback:
 class Loop:
     """Any thread may call the public methods but `run_once`, even from a finalizer. After `stop`, add nothing."""
 
-    def __init__(self, model: LoadedModel, config: EngineConfig) -> None:
+    def __init__(self, model: LoadedModel, config: EngineConfig, disk: Disk | None = None) -> None:
         self.scheduler: Scheduler[Task] = Scheduler(PrefixCache(model.kv, model.decoder))
         self.error: EngineError | None = None
         self.unanswered: set[Task] = set()  # apart from the scheduler, which a failure may leave in any state
@@ -47,16 +52,19 @@ class Loop:
         self._inbox: queue.SimpleQueue[Task | _Callback | None] = queue.SimpleQueue()  # None only wakes the thread
         self._callbacks: list[_Callback] = []
         self._stopping = False
+        self._wake = partial(self._inbox.put, None)
+        self._disk = DiskCache(self.scheduler, disk, self._wake) if disk else None
+        self._read_ahead = ReadAhead(model, self.scheduler, config, self._wake) if config.read_ahead else None
         # A daemon, so that it is still there when atexit handlers come to stop it.
         self.thread = threading.Thread(target=self._run, name="pyllama-engine", daemon=True)
 
     def submit(self, task: Task) -> None:
         try:
             self.unanswered.add(task)
-            self._inbox.put(task)
+            self._send(task)
         except BaseException:  # Ctrl-C, before or after either line. The task must still be answered, and only once
             task.cancelled = True
-            self._inbox.put(task)
+            self._send(task)
             raise
 
     def post(self, action: Action[T], slot: int | None = None) -> Future[T]:
@@ -66,23 +74,25 @@ class Loop:
         """
         callback = _Callback(action, slot, Future())
         callback.answer.set_running_or_notify_cancel()
-        self._inbox.put(callback)
+        self._send(callback)
         return callback.answer
 
     def cancel(self, task: Task) -> None:
         task.cancelled = True
         self._executor.abandon_unwanted_step()
+        if task.loading:
+            self._wake()
 
     def stop(self) -> None:
         self._stopping = True
         self._executor.stop()
-        self._inbox.put(None)
+        self._send(None)
 
     def status(self) -> Status:
         """Read while the engine's thread works, so the figures may be one step apart."""
         running = {task.slot: task.status() for task in self.scheduler.running.copy()}
         last_requests = enumerate(self._statistics.last_requests)
-        cache = self.scheduler.cache
+        cache, folder = self.scheduler.cache, self._disk.folder if self._disk else None
         return Status(
             slots=[SlotStatus(slot in running, running.get(slot, last)) for slot, last in last_requests],
             waiting=max(0, len(self.unanswered) - len(running)),
@@ -91,23 +101,33 @@ class Loop:
             cache_bytes=cache.settled_bytes,
             cache_limit=cache.shape.cache_bytes,
             totals=replace(self._statistics.totals),
+            disk_bytes=folder.used if folder else 0,
+            disk_limit=(folder.limit or 0) if folder else 0,
+            computed_ahead=self._read_ahead.statistics.totals.prompt_tokens if self._read_ahead else 0,
         )
 
     def pulse(self) -> Pulse | None:
         """Layers are counted, since a step may take minutes."""
         if not self.unanswered or self.thread.ident is None:
             return None
-        return Pulse(self._model.decoder.progress, time.clock_gettime(time.pthread_getcpuclockid(self.thread.ident)))
+        progress = self._model.decoder.progress + (self._disk.folder.progress if self._disk else 0)
+        return Pulse(progress, time.clock_gettime(time.pthread_getcpuclockid(self.thread.ident)))
 
-    def run_once(self) -> None:
-        """Take in what has come, and compute what the scheduler plans."""
+    def run_once(self) -> bool:
+        """Take in what has come, and compute what the scheduler plans. Gives whether there may be more to do."""
         while not self._inbox.empty():
             self._receive()
+        if self._read_ahead:
+            if self._is_idle():
+                return self._read_ahead.step(self._is_idle)
+            self._read_ahead.pause()
         for task in [*self.scheduler.running, *self.scheduler.waiting]:
             if task.cancelled:
                 task.finish("cancelled")
                 self._end(task)
         self._run_callbacks()
+        if self._disk and self._disk.loads.active:
+            self._disk.loads.poll()
         by_output: tuple[list[Work[Task]], ...] = ([], [])  # one step gives logits or hidden states, but not both
         for item in self.scheduler.plan():
             by_output[item.sequence.wants_hidden_states].append(item)
@@ -117,14 +137,24 @@ class Loop:
             for item in work:
                 if item.sequence.end:
                     self._end(item.sequence)
+        return any(by_output)
+
+    def _is_idle(self) -> bool:
+        return self._inbox.empty() and not (self.unanswered or self._callbacks or self._stopping)
+
+    def _send(self, message: Task | _Callback | None) -> None:
+        self._inbox.put(message)
+        if self._read_ahead:
+            self._read_ahead.interrupt()
 
     def _run(self) -> None:
         try:
             self._model.pin_caller()
             while not self._stopping:
-                if not (self.scheduler.running or self.scheduler.waiting or self._callbacks):
-                    self._receive()
-                self.run_once()
+                if not (self.run_once() or self._stopping):
+                    is_timed = self.unanswered or (self._read_ahead and self._read_ahead.pending)
+                    self._receive(_POLL_SECONDS if is_timed else None)
+            self._keep_unfinished_work()
         except PyllamaError as error:  # no bug, so its sentence says all
             self.error = EngineError(f"the engine has stopped: {error}")
             logger.error("%s", self.error)
@@ -138,6 +168,16 @@ class Loop:
                 self._callbacks.append(message)
             self._dismiss_all()
         self._dismiss_all()
+        for part in (self._read_ahead, self._disk):
+            if part:
+                part.close()
+
+    def _keep_unfinished_work(self) -> None:
+        """The disk cache takes what a lease has not yet offered it when the lease ends."""
+        if self._read_ahead:
+            self._read_ahead.pause()
+        for task in self.scheduler.running.copy() if self._disk else ():
+            self.scheduler.remove(task)
 
     def _dismiss_all(self) -> None:
         """After a failure or `stop`. The pages may be in any state, so they are left alone."""
@@ -150,9 +190,12 @@ class Loop:
         while self._callbacks:
             self._callbacks.pop().answer.set_exception(self.error or EngineError("the model is closed"))
 
-    def _receive(self) -> None:
+    def _receive(self, seconds: float | None = None) -> None:
         """Waits if the inbox is empty."""
-        message = self._inbox.get()
+        try:
+            message = self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return
         if isinstance(message, _Callback):
             self._callbacks.append(message)
         elif message in self.unanswered and not message.scheduled:
@@ -173,6 +216,8 @@ class Loop:
             self._statistics.last_requests[task.slot] = task.status()
         self.scheduler.remove(task)
         self._answer(task)
+        if self._read_ahead:
+            self._read_ahead.ended(task)
 
     def _answer(self, task: Task) -> None:
         assert task.end is not None

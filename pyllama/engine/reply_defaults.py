@@ -37,6 +37,7 @@ class ReplyDefaults:
             self.request,
             prompt=turn.prompt.tokens,
             resume_points=turn.prompt.resume_points,
+            next_prompt=turn.next_prompt,
             grammar=turn.grammar,
             thinking=turn.thinking,
         )

@@ -29,6 +29,8 @@ class Request:
     # Lengths of the prompt's prefixes that later requests of a chat are likely to share: ascending, distinct, at most
     # 5, and each from 1 to one less than the prompt's length.
     resume_points: Sequence[int] = ()
+    # Of a chat: given the reply's text, the start of the next turn's prompt and its resume points. It may take a while.
+    next_prompt: Callable[[str], tuple[list[int], Sequence[int]]] | None = None
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: Count | None = None  # None: until the model stops or the context is full; 0 only reads the prompt
     stop: Sequence[str] = ()

@@ -5,8 +5,9 @@ a cache hit and a preempted request differ only in the size of the gap.
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.prefix_cache import PrefixCache
@@ -17,6 +18,21 @@ from pyllama.native.limits import FULL
 
 # Prompt tokens in a step that also carries replies: each reply waits for them before every token.
 MIXED_PROMPT_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Reuse:
+    """Where the tokens come from that a sequence need not compute, and why there are no more."""
+
+    known: int  # tokens that memory had, usable or not
+    miss: Miss
+    read_ahead: int
+    from_disk: int = 0
+    seconds: float = 0.0  # that the disk has taken
+
+
+class Loading(Protocol):
+    def abandon(self) -> None: ...
 
 
 class Sequence:
@@ -30,6 +46,7 @@ class Sequence:
         self.lease: Lease | None = None  # set while it runs
         self.slot = -1  # where it runs, or last ran
         self.awaits: tuple[Lease, int] | None = None  # it waits until that lease has computed so many tokens, or ends
+        self.loading: Loading | None = None  # set while it runs, but waits for the disk and is in no step
 
     @property
     def computed(self) -> int:
@@ -44,8 +61,8 @@ class Sequence:
         """How many computed positions it may give up, by taking tokens off its end. The next plan then follows suit."""
         return 0
 
-    def started(self, match: Match | None, miss: Miss) -> None:
-        """Called each time it is admitted, with what the cache had of it. None if it bypasses the cache."""
+    def started(self, reuse: Reuse) -> None:
+        """Called each time it is admitted."""
 
 
 S = TypeVar("S", bound=Sequence)
@@ -65,6 +82,7 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # oldest first
         self.preemptions = 0
         self.slots = Slots(cache.shape.parallel)
+        self.on_start: Callable[[S, Reuse], None] | None = None  # it then has to call `started`, now or later
         self._shape = cache.shape
         self._may_admit = False  # something has changed since admission last failed
 
@@ -78,36 +96,43 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
         else:
             self.running.remove(sequence)
+            if sequence.loading:
+                sequence.loading.abandon()
+                sequence.loading = None
             self.cache.release(sequence.lease)
             kept = sequence.tokens[: sequence.computed] if sequence.use_cache else []
             self.slots.give_back(sequence.slot, replace(sequence.conversation, tokens=kept))
             sequence.lease = None
         self._may_admit = True
 
+    def restart(self, sequence: S) -> None:
+        """A running sequence gives up its pages, and is the next to be admitted."""
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
     def plan(self) -> list[Work[S]]:
-        """The next step, with its pages provided. It is empty only when there are no sequences."""
+        """The next step, with its pages provided. It is empty only if no sequence runs, or all wait for the disk."""
         if not self._may_admit and (work := self._plan_plain_decode()):
             return work
-        for sequence in self.running:
+        for sequence in self._ready():
             assert sequence.lease is not None
             self.cache.retract(sequence.lease)
             if sequence.gap < 1:  # it has taken tokens back, and needs the logits of its last one again
                 sequence.lease = self.cache.rewind(sequence.lease, sequence.tokens, len(sequence.tokens) - 1)
                 self._may_admit = True
         while self.spare_pages() < 0:
-            youngest = self.running[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self.restart(self.running[-1])
             self.preemptions += 1
         if self._may_admit:
             self._admit()
 
-        replies = sum(sequence.gap == 1 for sequence in self.running)
+        ready = self._ready()
+        replies = sum(sequence.gap == 1 for sequence in ready)
         budget = min(self._shape.step_tokens, replies + MIXED_PROMPT_TOKENS) if replies else self._shape.step_tokens
         work = []
         # Equal shares, with what the small gaps leave going to the large ones.
-        for done, sequence in enumerate(sorted(self.running, key=lambda sequence: sequence.gap)):
-            count = min(sequence.gap, max(1, budget // (len(self.running) - done)))
+        for done, sequence in enumerate(sorted(ready, key=lambda sequence: sequence.gap)):
+            count = min(sequence.gap, max(1, budget // (len(ready) - done)))
             budget -= count
             assert sequence.lease is not None
             self.cache.extend(sequence.lease, sequence.computed + count)
@@ -126,6 +151,9 @@ class Scheduler(Generic[S]):
             max(0, self._shape.pages_for(len(s.tokens)) - len(s.lease.nodes)) for s in self.running if s.lease
         )
         return self._shape.running_pages[FULL] - self.cache.held[FULL] - promised
+
+    def _ready(self) -> list[S]:
+        return [sequence for sequence in self.running if not sequence.loading]
 
     def _plan_plain_decode(self) -> list[Work[S]] | None:
         """A short cut for most steps: each sequence needs one token computed, and its last page has room for it."""
@@ -159,12 +187,17 @@ class Scheduler(Generic[S]):
             self._start(sequence, match)
 
     def _start(self, sequence: S, match: Match | None) -> None:
-        miss = self.cache.why_missed(match, sequence.tokens) if match else Miss.NEW
+        reuse = Reuse(0, Miss.NEW, 0)
+        if match:
+            reuse = Reuse(match.known, self.cache.why_missed(match, sequence.tokens), _claim_read_ahead(match))
         self.waiting.remove(sequence)
         self.running.append(sequence)
         sequence.slot = self.slots.take(sequence.scope, sequence.tokens, sequence.wanted_slot)
         sequence.lease = self.cache.acquire(match, sequence.conversation)
-        sequence.started(match, miss)
+        if self.on_start:
+            self.on_start(sequence, reuse)
+        else:
+            sequence.started(reuse)
 
     def _must_wait(self, sequence: S) -> bool:
         if sequence.wanted_slot is not None and sequence.wanted_slot not in self.slots.free:
@@ -184,3 +217,13 @@ class Scheduler(Generic[S]):
                 if shared > max(other.computed, match.usable):
                     return other.lease, shared
         return None
+
+
+def _claim_read_ahead(match: Match) -> int:
+    """How many of its usable tokens were read ahead. From now on they are cached ones like any other."""
+    count = 0
+    for node in match.nodes:
+        if (ahead := node.read_ahead) and ahead.start < match.usable:
+            count += min(ahead.stop, match.usable) - ahead.start
+            node.read_ahead = range(match.usable, ahead.stop)
+    return count

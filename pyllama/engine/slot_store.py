@@ -51,7 +51,8 @@ class SlotStore:
     `owner` is the caller's, as in a Request. Conversations and files of other owners are out of its reach.
     """
 
-    def __init__(self, between_steps: BetweenSteps, shape: KvShape, origin: Origin) -> None:
+    def __init__(self, between_steps: BetweenSteps, shape: KvShape, origin: Origin, disk_key: str = "") -> None:
+        self._disk_key = disk_key
         self._between_steps = between_steps
         self._shape = shape
         self._origin = origin
@@ -72,6 +73,7 @@ class SlotStore:
                 owner=owner,
                 salt=conversation.scope.salt,
                 resume_points=list(conversation.resume_points),
+                disk_key=self._disk_key,
             )
             with replacing(path) as scratch, scratch.open("wb") as file:
                 writer = Writer(file, header)
@@ -94,6 +96,7 @@ class SlotStore:
                 )
             resume_data = [key for i, page in enumerate(reader.pages(self._origin)) for key in _resume_keys(i, page)]
             self._between_steps(partial(_require_room, name, conversation, resume_data))
+            self._between_steps(partial(_announce, conversation.scope, reader.header.disk_key))
 
             pages = self._reader(file, name, owner).pages(self._origin)
             for first in range(0, self._shape.pages_for(len(conversation.tokens)), self._piece_pages):
@@ -202,6 +205,11 @@ def _require_room(
         )
 
 
+def _announce(scope: CacheScope, disk_key: str, scheduler: Scheduler[Task]) -> None:
+    if listener := scheduler.cache.listener:
+        listener.restoring(scope, disk_key)
+
+
 def _copy_in(conversation: Conversation, first: int, pages: list[SavedPage], scheduler: Scheduler[Task]) -> None:
     scheduler.cache.copy_in(conversation, first, pages)
 
@@ -216,5 +224,8 @@ def _erase(slot: int, owner: str, scheduler: Scheduler[Task]) -> int:
     if conversation.scope.owner != owner:
         return 0
     scheduler.slots.assign(slot, Conversation())
-    scheduler.cache.forget(conversation, keep=scheduler.slots.longest_start(conversation.scope, conversation.tokens))
+    conversation.sequel.erased = True
+    for tokens in (conversation.tokens, conversation.sequel.tokens):
+        keep = scheduler.slots.longest_start(conversation.scope, tokens)
+        scheduler.cache.forget(replace(conversation, tokens=tokens), keep)
     return len(conversation.tokens)

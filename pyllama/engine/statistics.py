@@ -22,6 +22,8 @@ class Statistics:
                 totals.prompt_tokens += item.count
                 if not task.steps:
                     totals.cached_tokens += task.cached
+                    totals.disk_tokens += task.from_disk
+                    totals.read_ahead_tokens += task.read_ahead
             task.steps += 1
             task.drafted += len(draft)
             totals.drafted_tokens += len(draft)

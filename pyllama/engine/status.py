@@ -24,6 +24,8 @@ class Totals:
     """Since the start. A step that reads prompts and writes replies counts towards the seconds of both."""
 
     cached_tokens: int = 0  # of prompts
+    disk_tokens: int = 0  # of the cached ones
+    read_ahead_tokens: int = 0  # of the cached ones
     prompt_tokens: int = 0  # computed ones, and those computed again after a preemption
     prompt_seconds: float = 0.0
     generated_tokens: int = 0
@@ -37,6 +39,11 @@ class Totals:
     queue: Waits = Waits()  # these three count a request when it ends
     first_token: Waits = Waits()
     cache_hits: int = 0  # requests that reused any token
+
+    @property
+    def memory_tokens(self) -> int:
+        """The rest of the cached ones."""
+        return self.cached_tokens - self.disk_tokens - self.read_ahead_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +73,6 @@ class Status:
     cache_bytes: int  # of KV kept beyond that
     cache_limit: int
     totals: Totals
+    disk_bytes: int = 0
+    disk_limit: int = 0
+    computed_ahead: int = 0  # tokens, whether a request has reused them or not

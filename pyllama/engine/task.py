@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from pyllama.engine.checks import check_fields, check_value, whole_number
 from pyllama.engine.kv.pages import KvShape
-from pyllama.engine.kv.prefix_tree import CacheScope, Match
+from pyllama.engine.kv.prefix_tree import CacheScope
 from pyllama.engine.kv.resume import Miss
 from pyllama.engine.kv.slots import Conversation
 from pyllama.engine.request import Done, Event, Failed, Progress, Reason, Request, Sink, Timings
-from pyllama.engine.scheduler import Sequence
+from pyllama.engine.scheduler import Reuse, Sequence
 from pyllama.engine.status import RequestStatus
 from pyllama.errors import ContextOverflowError, EngineError, RequestError
 from pyllama.request_log import RequestLog
@@ -49,6 +49,8 @@ class Task(Sequence, ABC):
         self.request = request
         self.log = RequestLog(logger)  # its lines begin with the request's id
         self.cached = 0  # tokens that the cache had when it first ran
+        self.from_disk = 0  # of those
+        self.read_ahead = 0  # of those
         self.steps = 0
         self.drafted = 0  # tokens that steps have checked
         self.accepted = 0  # of those
@@ -84,13 +86,14 @@ class Task(Sequence, ABC):
         """Up to `most` next tokens that spell what its constraints leave no choice about."""
         return []
 
-    def started(self, match: Match | None, miss: Miss) -> None:
+    def started(self, reuse: Reuse) -> None:
         if self._started is None:
-            self._started = time.monotonic()
-            self.cached = self.computed
+            self._started = time.monotonic() - reuse.seconds
+            self.cached, self.from_disk, self.read_ahead = self.computed, reuse.from_disk, reuse.read_ahead
             self.report_progress()
-        if self.gap > 1:
-            self.log.info("reusing %d of %d tokens: %s", self.computed, len(self.tokens), _explain(match, miss))
+        if self.gap > 1 or reuse.from_disk:
+            why = _explain(reuse) if self.use_cache else "the request bypasses the cache"
+            self.log.info("reusing %d of %d tokens%s: %s", self.computed, len(self.tokens), self._sources(reuse), why)
 
     def report_progress(self) -> None:
         if self._started is not None and not self.generated:
@@ -130,6 +133,17 @@ class Task(Sequence, ABC):
         except BaseException:  # one broken listener, such as a closed event loop, must not stop the engine
             self.log.debug("a request's listener failed", exc_info=True)
             self.cancelled = True
+
+    def _sources(self, reuse: Reuse) -> str:
+        """Nothing if all comes from memory."""
+        if not (reuse.from_disk or reuse.read_ahead):
+            return ""
+        counts = {
+            "from memory": self.computed - reuse.from_disk - reuse.read_ahead,
+            "read ahead": reuse.read_ahead,
+            f"from disk in {reuse.seconds:.2f} s": reuse.from_disk,
+        }
+        return f" ({', '.join(f'{count} {source}' for source, count in counts.items() if count)})"
 
     def _done(self, reason: Reason) -> Done:
         return Done(reason, "", None, self._timings(), self.slot)
@@ -191,15 +205,16 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
-def _explain(match: Match | None, miss: Miss) -> str:
-    if match is None:
-        return "the request bypasses the cache"
+def _explain(reuse: Reuse) -> str:
+    known, miss = reuse.known, reuse.miss
+    if reuse.from_disk:
+        return "the disk cache can take it no further"
     if miss is Miss.WINDOW_EVICTED:
-        return f"{match.known} match, but their window was evicted; a larger --cache-ram would keep it"
+        return f"{known} match, but their window was evicted; a larger --cache-ram would keep it"
     if miss is Miss.NO_SNAPSHOT:
-        return f"{match.known} match, but no later recurrent state is cached"
+        return f"{known} match, but no later recurrent state is cached"
     if miss is Miss.EVICTED:
         return "what follows was evicted; a larger --cache-ram would keep it"
-    if not match.known:
+    if not known:
         return "no cached text starts like this one"
-    return f"changed at token {match.known}" if miss is Miss.CHANGED else "the rest is new"
+    return f"changed at token {known}" if miss is Miss.CHANGED else "the rest is new"

@@ -31,6 +31,9 @@ class Settings(TypedDict, total=False):
     cache_type_k: str
     cache_type_v: str
     cache_ram: int | None
+    cache_disk_path: str | os.PathLike[str] | None
+    cache_disk: int | None
+    read_ahead: bool
     speculate: bool
     draft_model: str | os.PathLike[str] | None
     draft_heads: int | None

@@ -47,12 +47,15 @@ class Decoder:
         """For each position, layer and KV head: K, then V, as rows of a GGUF tensor. The same on every CPU.
 
         With draft heads, each position of one pool ends in its hidden state, as halves. Their own KV is left out.
+        Any thread may read or write pages and states during a step, at positions which that step does not write.
         """
-    def write_page(self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
+    def write_page(
+        self, pool: int, page: int, first: int, count: int, saved: bytes | bytearray | memoryview
+    ) -> None: ...
     def discard_state(self, buffer: int) -> None: ...
     def read_state(self, buffer: int, logged: int) -> bytearray:
         """With the first entries of its log, and zeros for the rest. The same on every CPU."""
-    def write_state(self, buffer: int, logged: int, saved: bytes | bytearray) -> None: ...
+    def write_state(self, buffer: int, logged: int, saved: bytes | bytearray | memoryview) -> None: ...
     @property
     def progress(self) -> int:
         """Layers begun so far, over all steps. Any thread may read it, to tell a stall from a long step."""

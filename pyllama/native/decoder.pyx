@@ -203,10 +203,8 @@ cdef class Decoder:
         if saved.shape[0] != count * self.saved_bytes(pool):
             raise ValueError("the bytes do not match the positions")
         cdef uint8_t* data = <uint8_t*>&saved[0]
-        self.model.pool.claim()
-        with nogil:
+        with nogil:  # it needs no workers and no scratch, so any thread may do it during a step
             self.isa.transfer(self.handle, pool, page, first, count, data, restore)
-        self.model.pool.busy = False
 
     def discard_state(self, int buffer):
         self.check_state(buffer)
@@ -228,10 +226,8 @@ cdef class Decoder:
         if not (0 <= logged <= PL_STATE_LOG and 0 < saved.shape[0] == self.state_bytes):
             raise ValueError("the bytes do not match a state")
         cdef uint8_t* data = <uint8_t*>&saved[0]
-        self.model.pool.claim()
         with nogil:
             self.isa.transfer_state(self.handle, buffer, logged, data, restore)
-        self.model.pool.busy = False
 
     @property
     def progress(self):

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,12 +17,12 @@ SEEDS = range(20)
 
 
 class Trial:
-    def __init__(self, seed, recurrent):
+    def __init__(self, seed, recurrent, **more):
         self.random = rng = random.Random(seed)
         parallel = rng.choice([1, 2, 3, 5])
         window = 0 if recurrent else rng.choice([0, 1, 3, 4, 9, 16, 200])
         fixed = rng.choice([0, 0, 3])
-        self.engine = FakeEngine(
+        self.settings = dict(  # noqa: C408 - they are keywords
             recurrent=recurrent,
             snapshot_interval=rng.choice([5, 16, 100]),
             heads=rng.choice([0, 1, 3]) if window != 1 else 0,
@@ -37,29 +38,45 @@ class Trial:
             chunk_pages=rng.choice([1, 4]),
             speculate=rng.random() < 0.5,
         )
+        self.engine = FakeEngine(**self.settings, **more)
         self.calls, self.cancelled, self.saved, self.restoring = [], set(), [], []
         self.embeddings = []
         self.seen = Counter()
 
-    def run(self):
+    def actions(self):
+        """With their weights."""
         actions = {self.submit: 5, self.step: 12, self.cancel: 1, self.interrupt: 1, self.erase: 0.3}
-        actions |= {self.save: 2, self.restore: 3, self.embed: 1}
+        return actions | {self.save: 2, self.restore: 3, self.embed: 1}
+
+    def audit(self):
+        self.engine.audit()
+
+    def run(self):
+        actions = self.actions()
         for action in self.random.choices(list(actions), list(actions.values()), k=120):
             action()
-            self.engine.audit()
-        self.engine.finish()
+            self.audit()
+        self.finish()
         for call in self.calls:
             self.check(call)
         for embedding, expected in self.embeddings:
             assert np.array_equal(embedding.answer.result(0), np.float32(expected))
         assert self.engine.cache.held == [0, 0, 0]
+        self.count()
+        assert self.seen["generated"] == sum(len(call.reply) for call in self.calls)
+        return self.seen
+
+    def finish(self):
+        self.engine.finish()
+
+    def count(self):
+        """What the present engine has done."""
         status = self.engine.loop.status()
         totals = status.totals
-        assert totals.generated_tokens == sum(len(call.reply) for call in self.calls)
+        self.seen.update(generated=totals.generated_tokens, disk=totals.disk_tokens, ahead=totals.read_ahead_tokens)
         self.seen.update(preempted=status.preemptions, accepted=totals.accepted_tokens, hit=totals.cached_tokens)
         self.seen.update(head_rows=self.engine.decoder.head_rows)
         self.seen.update(rejected=totals.drafted_tokens - totals.accepted_tokens)
-        return self.seen
 
     def check(self, call):
         request = call.generation.request
@@ -84,7 +101,10 @@ class Trial:
         fields = {"cache_prompt": rng.random() < 0.9, "slot": slot, "cache_salt": rng.choice(["", "", "", "salt"])}
         if rng.random() < 0.5:
             fields["resume_points"] = sorted({rng.randint(1, len(prompt)) for _ in range(3)} - {len(prompt)})
-        self.calls.append(self.engine.submit(prompt, length, **fields))
+        self.calls.append(self.engine.submit(prompt, length, **fields, **self.more_fields(prompt)))
+
+    def more_fields(self, prompt):
+        return {}
 
     def embed(self):
         rng, shape = self.random, self.engine.shape
@@ -137,19 +157,21 @@ class Trial:
                 self.restoring.append((conversation, first + count, pages[count:]))
 
 
-@pytest.fixture(autouse=True)
-def untimed_drafts(monkeypatch):
-    monkeypatch.setattr(DraftCost, "record", lambda *_: None)
+def run_trials(trial, seeds):
+    """Gives what they have seen."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            with patch.object(DraftCost, "record", lambda *_: None):  # so that drafts do not depend on the time
+                seen += trial(seed).run()
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+    return seen
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
 def test_every_page_and_state_is_accounted_for_and_every_request_ends_rightly(recurrent):
-    seen = Counter()
-    for seed in SEEDS:
-        try:
-            seen += Trial(seed, recurrent).run()
-        except Exception as error:
-            error.add_note(f"with seed {seed}")
-            raise
+    seen = run_trials(lambda seed: Trial(seed, recurrent), SEEDS)
     for kind in ("preempted", "accepted", "rejected", "hit", "abandoned", "restored", "head_rows"):
         assert seen[kind] >= 10, seen

@@ -6,12 +6,15 @@ holds its position and the hashes from there to the end of its log. Draft heads 
 check in the same way.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 
+from pyllama.engine import read_ahead
 from pyllama.engine.config import EngineConfig
+from pyllama.engine.disk import disk_cache
 from pyllama.engine.generation import Generation
 from pyllama.engine.kv.pages import KINDS, KvShape
 from pyllama.engine.kv.prefix_tree import NO_PAGE
@@ -26,6 +29,7 @@ WRITTEN = 3
 TOKENIZER = SimpleNamespace(size=8, end_ids=frozenset([END]), piece=lambda id, special: b"%d" % id)
 PAGE_BYTES = (4096, 3 * 4096)
 STATE_BYTES = 5 * 4096
+SETTINGS = {"speculate": False, "draft_min": 0, "draft_max": None, "read_ahead": False}
 _LOGITS = np.eye(TOKENIZER.size, dtype=np.float32)
 
 
@@ -153,20 +157,22 @@ class FakeDecoder:
 
     def read_state(self, buffer, logged):
         base, cells = self.memory[STATE][buffer]
-        return base, cells[: 1 + logged]
+        return np.array([base, *cells[: 1 + logged]], np.int64).tobytes()
 
     def write_state(self, buffer, logged, saved):
-        self.memory[STATE][buffer] = saved
+        base, *cells = np.frombuffer(saved, np.int64).tolist()
+        assert len(cells) == 1 + logged
+        self.memory[STATE][buffer] = base, cells
 
     def discard_page(self, kind, page):
         self.memory[kind].pop(page, None)
 
     def read_page(self, kind, page, first, count):
-        return self.page(kind, page)[first : first + count]
+        return np.array(self.page(kind, page)[first : first + count], np.int64).tobytes()
 
     def write_page(self, kind, page, first, count, saved):
-        assert len(saved) == count
-        self.page(kind, page)[first : first + count] = saved
+        cells = np.frombuffer(saved, np.int64).reshape(count, 2).tolist()
+        self.page(kind, page)[first : first + count] = map(tuple, cells)
 
 
 class Call:
@@ -188,10 +194,30 @@ class Call:
         return self.end.timings.cached_tokens
 
 
+class ManualHelpers:
+    """In place of HelperThreads. Their jobs wait until the test runs them."""
+
+    def __init__(self):
+        self.jobs = deque()
+        self.submit = self.jobs.append
+
+    def run(self, most=None):
+        for _ in range(len(self.jobs))[:most]:
+            self.jobs.popleft()()
+
+    def close(self):
+        self.run()
+
+    def join(self, seconds):
+        return True
+
+
 class FakeEngine:
     """The test runs the loop itself, unless it starts the loop's thread."""
 
-    def __init__(self, *, speculate=False, heads=0, recurrent=False, draft_min=0, draft_max=None, **shape):
+    def __init__(self, *, heads=0, recurrent=False, disk=None, **shape):
+        """`shape` may also have the fields of EngineConfig that SETTINGS names."""
+        config = EngineConfig(**{name: shape.pop(name, usual) for name, usual in SETTINGS.items()})
         usual = {"page_tokens": 4, "window": 10, "context": 400, "parallel": 4, "step_tokens": 16, "cache_bytes": 2**24}
         if recurrent:
             usual |= {"window": 0, "state_bytes": STATE_BYTES, "state_log": 3, "snapshot_interval": 64}
@@ -203,7 +229,13 @@ class FakeEngine:
         )
         attention = SimpleNamespace(window=max(0, self.shape.window - 1))
         self.model.draft_heads = [SimpleNamespace(layer=SimpleNamespace(attention=attention))] * heads
-        self.loop = Loop(self.model, EngineConfig(speculate=speculate, draft_min=draft_min, draft_max=draft_max))
+        self.helpers = defaultdict(ManualHelpers)  # by their name
+
+        def helpers(name, count=1):
+            return self.helpers[name]
+
+        with patch.object(disk_cache, "HelperThreads", helpers), patch.object(read_ahead, "HelperThreads", helpers):
+            self.loop = Loop(self.model, config, disk)
         self.scheduler = self.loop.scheduler
         self.cache = self.scheduler.cache
 
@@ -226,18 +258,39 @@ class FakeEngine:
             if not self.loop.unanswered:
                 return
             self.run_once()
+            self.run_helpers()
         raise AssertionError("a request never ends")
+
+    def run_helpers(self):
+        for name in sorted(self.helpers, reverse=True):  # the writer before the readers, which would wait for it
+            self.helpers[name].run()
+
+    def rest(self):
+        """Until there is nothing to read ahead."""
+        for _ in range(200):
+            self.run_once()
+            self.run_helpers()
+            if not self.loop._read_ahead.pending:
+                return
+        raise AssertionError("reading ahead never ends")
+
+    def stop(self):
+        """As SIGTERM does."""
+        self.loop.stop()
+        self.loop._run()
 
     def run(self, prompt, length, **fields):
         call = self.submit(prompt, length, **fields)
         self.finish()
         assert call.reply == reply_to(prompt, length)
+        self.run_helpers()
         return call
 
     def audit(self):
         """Every page has one owner and the right contents, and every count and limit holds."""
         shape, cache, allocator = self.shape, self.cache, self.cache.allocator
-        leases = [sequence.lease for sequence in self.scheduler.running]
+        reading = self.loop._read_ahead and self.loop._read_ahead._current
+        leases = [sequence.lease for sequence in [*self.scheduler.running, reading] if sequence]
         users = Counter(node for lease in leases for node in lease.nodes)
         window_users = Counter(node for lease in leases if shape.window for node in lease.nodes[lease.window_from :])
         nodes = {*users, *(node for root in cache.roots.values() for node in self._checked_tree(root, 1))}

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
@@ -14,6 +14,7 @@ from pyllama.cli.process import output
 GRACE_SECONDS = 5
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_progress: list[Callable[[], int]] = []
 
 
 class _Stop(KeyboardInterrupt):
@@ -53,6 +54,11 @@ def until_signalled(*, end_process: bool) -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def extend_grace(progress: Callable[[], int]) -> None:
+    """After a signal, the process gets another GRACE_SECONDS whenever this count has changed in the last."""
+    _progress.append(progress)
+
+
 def _start_watchdog() -> None:
     """Python runs no handler while the main thread is in native code, as in a download, but it does write to a pipe."""
     main = threading.get_ident()
@@ -65,7 +71,10 @@ def _start_watchdog() -> None:
             pass
         # The kernel may have given the signal to another thread, which does not wake the main one.
         signal.pthread_kill(main, signal.SIGTERM)
-        time.sleep(GRACE_SECONDS)
+        before = None
+        while (now := [progress() for progress in _progress]) != before:
+            before = now
+            time.sleep(GRACE_SECONDS)
         _exit()
 
     threading.Thread(target=watch, name="pyllama-watchdog", daemon=True).start()

@@ -1,5 +1,6 @@
 """Hands out the numbers of KV pages and of state buffers. Their memory is the decoder's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -19,10 +20,12 @@ class PageStore(Protocol):
     def copy_page(self, kind: int, source: int, target: int) -> None: ...
     def discard_page(self, kind: int, page: int) -> None: ...
     def read_page(self, kind: int, page: int, first: int, count: int) -> bytearray: ...
-    def write_page(self, kind: int, page: int, first: int, count: int, saved: bytes | bytearray) -> None: ...
+    def write_page(
+        self, kind: int, page: int, first: int, count: int, saved: bytes | bytearray | memoryview
+    ) -> None: ...
     def discard_state(self, buffer: int) -> None: ...
     def read_state(self, buffer: int, logged: int) -> bytearray: ...
-    def write_state(self, buffer: int, logged: int, saved: bytes | bytearray) -> None: ...
+    def write_state(self, buffer: int, logged: int, saved: bytes | bytearray | memoryview) -> None: ...
 
 
 class SavedState(NamedTuple):
@@ -63,6 +66,10 @@ class KvShape:
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_tokens)
+
+    def first_window_page(self, position: int) -> int:
+        """The index of the first page that the token at `position` attends to in a layer with a window."""
+        return max(0, position + 1 - self.window) // self.page_tokens
 
     @cached_property
     def running_pages(self) -> tuple[int, int, int]:
@@ -106,6 +113,7 @@ class PageAllocator:
 
     def __init__(self, shape: KvShape, store: PageStore) -> None:
         self.used = [0 for _ in KINDS]
+        self.on_free: Callable[[int, int], None] | None = None  # told the kind and the page, while that is intact
         self._shape = shape
         self._store = store
         self._capacity = shape.capacity
@@ -136,6 +144,8 @@ class PageAllocator:
         raise AssertionError("the scheduler admitted more than the KV cache holds")
 
     def give_back(self, kind: int, page: int) -> None:
+        if self.on_free:
+            self.on_free(kind, page)
         self.used[kind] -= 1
         self._free[kind][page % len(self._free[kind])].committed.append(page)
 

@@ -13,6 +13,7 @@ Between any two calls, these hold; `audit` in tests/support/fake_model.py checks
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from pyllama.engine.kv import prefix_tree
@@ -29,6 +30,16 @@ from pyllama.engine.kv.windows import Windows
 from pyllama.native.limits import FULL
 
 
+class Listener(Protocol):
+    """The disk cache. It hears of pages before any of them is evicted, and never of a private lease."""
+
+    def advanced(self, lease: Lease, start: int) -> None: ...
+    def releasing(self, lease: Lease, ranks: Ranks) -> None: ...
+    def freeing(self, kind: int, number: int) -> None: ...
+    def forgot(self, conversation: Conversation, keep: int) -> None: ...
+    def restoring(self, scope: CacheScope, key: str) -> None: ...
+
+
 class PrefixCache:
     def __init__(self, shape: KvShape, store: PageStore) -> None:
         self.shape = shape
@@ -41,13 +52,18 @@ class PrefixCache:
         self._store = store
         self._queue = ledger.queue
         self._evicted = EvictionHistory()
-        self._resume = ResumeData(ledger)
+        self.resume = ResumeData(ledger)
         if shape.window:
-            self._resume = Windows(ledger)
+            self.resume = Windows(ledger)
         elif shape.state_bytes:
-            self._resume = Snapshots(ledger, self._make_room)
-        self._fallbacks = Fallbacks(shape, self._resume)
+            self.resume = Snapshots(ledger, self._make_room)
+        self._fallbacks = Fallbacks(shape, self.resume)
         self._restoring: WeakSet[Node] = WeakSet()  # the ends of restored texts of which more is to come
+        self.listener: Listener | None = None
+
+    def listen(self, listener: Listener | None) -> None:
+        self.listener = listener
+        self.allocator.on_free = listener.freeing if listener else None
 
     # Looking up
 
@@ -55,11 +71,11 @@ class PrefixCache:
         """The longest cached start of `tokens[:limit]`."""
         root = self.roots.get(scope) or self.roots.setdefault(scope, Node.root(scope))
         limit = len(tokens) if limit is None else limit
-        return self._resume.complete(prefix_tree.find(root, tokens, limit, self.shape.page_tokens), tokens)
+        return self.resume.complete(prefix_tree.find(root, tokens, limit, self.shape.page_tokens), tokens)
 
     def why_missed(self, match: Match, tokens: list[int]) -> Miss:
         if match.usable < match.known:
-            return self._resume.miss
+            return self.resume.miss
         size = self.shape.page_tokens
         index, matched = divmod(match.known, size)  # the page in which the match ends, and its tokens that match
         parent = match.nodes[index - 1] if index else match.root
@@ -79,11 +95,13 @@ class PrefixCache:
     def acquire(self, match: Match | None, conversation: Conversation) -> Lease:
         """Start from a fresh match. Without one the lease is private: it neither reads nor fills the cache."""
         shape = self.shape
-        boundaries = self._resume.boundaries(conversation)
+        boundaries = self.resume.boundaries(conversation)
         boundaries += self._fallbacks.among(boundaries)
-        ranks = self._resume.ranks(boundaries, shape.context)
+        ranks = self.resume.ranks(boundaries, shape.context)
         root = match.root if match else Node.root(CacheScope())
-        lease = Lease(root, shape.pages_for(shape.context), boundaries, ranks, private=match is None)
+        lease = Lease(
+            root, conversation.scope, shape.pages_for(shape.context), boundaries, ranks, private=match is None
+        )
         if match is not None:
             self._hold_match(lease, match)
         return lease
@@ -92,16 +110,18 @@ class PrefixCache:
         """A lease on `tokens[:computed]`, in place of one that has gone further. Without resume data it has fewer."""
         shape = self.shape
         self.retract(old)
-        lease = Lease(old.root, shape.pages_for(shape.context), old.boundaries, old.ranks, private=old.private)
+        lease = Lease(
+            old.root, old.scope, shape.pages_for(shape.context), old.boundaries, old.ranks, private=old.private
+        )
         # The new lease comes first, so that the pages which the two share are never idle.
         match = prefix_tree.find(old.root, tokens, computed, shape.page_tokens)
-        self._hold_match(lease, self._resume.complete_own(match, tokens, old))
-        self.release(old)
+        self._hold_match(lease, self.resume.complete_own(match, tokens, old))
+        self._release(old, self._final_ranks(old, old.computed), listener=None)
         return lease
 
     def _hold_match(self, lease: Lease, match: Match) -> None:
-        lease.computed = match.usable
-        self._resume.start(lease, match)
+        lease.computed = lease.started_at = match.usable
+        self.resume.start(lease, match)
         whole_pages, rest = divmod(match.usable, self.shape.page_tokens)
         for node in match.nodes[:whole_pages]:
             self._hold(lease, node)
@@ -113,27 +133,51 @@ class PrefixCache:
         """Provide pages for the first `tokens` positions."""
         for index in range(len(lease.nodes), self.shape.pages_for(tokens)):
             node = Node(index, self.allocator.take(FULL, index))
-            self._resume.equip(node)
+            if index >= lease.window_from:
+                self.resume.equip(node)
             self._hold(lease, node)
+
+    def stage(self, lease: Lease, tokens: int, logged: int) -> int:
+        """Like `extend` and `prepare`, for contents that are read and not computed. Gives the buffer for a state.
+
+        Resume data is provided only for the end. Unless `advance` follows, the lease is good only for `release`.
+        """
+        buffer = self.resume.stage(lease, tokens, logged)
+        self._evict_excess()
+        self.extend(lease, tokens)
+        return buffer
+
+    def reserve(self, lease: Lease, tokens: int, limit: Limit) -> bool:
+        """Evict within the limit, so that nothing more has to go if the only lease is released with up to so many."""
+        shape, resume = self.shape, self.resume
+        size = shape.pages_for(tokens) * shape.charge(FULL)
+        if resume.kind is not None:
+            start, end = (resume.ranks([Boundary(place, Rank.VITAL)], 0) for place in (lease.computed, tokens))
+            first, ranks = min(start, default=0), self._final_ranks(lease, tokens)
+            kept = {*start, *(key for key, rank in ranks.items() if key >= first and rank > Rank.PLAIN)}
+            size += (len(kept) + len(end)) * shape.charge(resume.kind)  # the latter for an end on the way
+        fits = size <= shape.cache_bytes and self._make_room(size, limit)
+        self.settled_bytes = self.ledger.idle_bytes
+        return fits
 
     def prepare(self, lease: Lease, count: int, drafts: int = 0, rewindable: int = 0) -> States:
         """The recurrent states for a step over the next `count` known tokens and some drafts."""
-        return self._resume.prepare(lease, count, drafts, rewindable)
+        return self.resume.prepare(lease, count, drafts, rewindable)
 
     def expect_fork(self, lease: Lease, position: int) -> None:
         """Another sequence will go on from there, once the lease has computed it."""
-        self._resume.expect_fork(lease, position)
+        self.resume.expect_fork(lease, position)
 
     def retract(self, lease: Lease) -> None:
         """Take back the pages that were provided but not reached, as after wrong drafts or an abandoned step."""
-        self._resume.retract(lease)
+        self.resume.retract(lease)
         while lease.nodes and not lease.nodes[-1].tokens:
             self._remove_own(lease.nodes.pop())
 
     def advance(self, lease: Lease, tokens: list[int], computed: int, rewindable: int = 0) -> None:
         """Record that the pages now hold `tokens[:computed]`. The lease may yet be rewound by `rewindable` tokens."""
-        size = self.shape.page_tokens
-        for index in range(lease.computed // size, self.shape.pages_for(computed)):
+        size, before = self.shape.page_tokens, lease.computed
+        for index in range(before // size, self.shape.pages_for(computed)):
             node = lease.nodes[index]
             start = index * size + len(node.tokens)
             end = min(computed, (index + 1) * size)
@@ -143,15 +187,25 @@ class PrefixCache:
             if len(node.tokens) == size:
                 self._merge_with_twin(lease, node)
         lease.computed = computed
-        self._resume.advance(lease, rewindable)
+        self.resume.advance(lease, rewindable)
+        if self.listener and not lease.private:
+            self.listener.advanced(lease, before)
         self._evict_excess()
 
     def release(self, lease: Lease) -> None:
         """Its pages become idle, unless other sequences hold them."""
         self.retract(lease)
+        self._release(lease, self._final_ranks(lease, lease.computed), None if lease.private else self.listener)
+
+    def _final_ranks(self, lease: Lease, length: int) -> Ranks:
+        """Of its text, if that ends with so many tokens."""
+        return self.resume.ranks([*lease.boundaries, Boundary(length, Rank.VITAL)], length)
+
+    def _release(self, lease: Lease, ranks: Ranks, listener: Listener | None) -> None:
         self.ledger.clock += 1
-        self._resume.release(lease)
-        ranks = self._resume.ranks([*lease.boundaries, Boundary(lease.computed, Rank.VITAL)], lease.computed)
+        self.resume.release(lease)
+        if listener:
+            listener.releasing(lease, ranks)
         for node in reversed(lease.nodes):  # children first, since only a leaf can be removed
             self._unuse(node)
             if not lease.private:
@@ -167,6 +221,8 @@ class PrefixCache:
     def forget(self, conversation: Conversation, keep: int = 0) -> None:
         """Drop its pages, but for those that other texts, running sequences or its first `keep` tokens need."""
         tokens = conversation.tokens
+        if self.listener:
+            self.listener.forgot(conversation, keep)
         for node in reversed(self.find(conversation.scope, tokens).nodes):
             start = node.index * self.shape.page_tokens
             has_other_text = node.tokens != tokens[start : start + len(node.tokens)]
@@ -187,8 +243,8 @@ class PrefixCache:
 
     def ranks_of(self, conversation: Conversation) -> Ranks:
         length = len(conversation.tokens)
-        boundaries = self._resume.boundaries(conversation)
-        return self._resume.ranks([*boundaries, Boundary(length, Rank.VITAL)], length)
+        boundaries = self.resume.boundaries(conversation)
+        return self.resume.ranks([*boundaries, Boundary(length, Rank.VITAL)], length)
 
     def copy_out(self, conversation: Conversation, indices: range) -> list[SavedPage] | None:
         """The contents of those of its pages, or None if one is gone."""
@@ -202,7 +258,7 @@ class PrefixCache:
             count = min(size, end - node.index * size)
             # If every layer has a window, FULL pages are numbered as ever, but have no bytes.
             full = self._store.read_page(FULL, node.page, 0, count) if self.shape.page_bytes[FULL] else b""
-            pages.append(self._resume.save(node, count, full))
+            pages.append(self.resume.save(node, count, full))
         return pages
 
     def copy_in(self, conversation: Conversation, first: int, pages: Sequence[SavedPage]) -> None:
@@ -238,7 +294,7 @@ class PrefixCache:
                 self._store.write_page(FULL, node.page, 0, len(tokens), saved.full)
         # It is held meanwhile, since making room for its resume data could otherwise evict it.
         self._use(node)
-        self._resume.restore(node, saved, ranks)
+        self.resume.restore(node, saved, ranks)
         self._unuse(node)
         return node
 
@@ -249,7 +305,7 @@ class PrefixCache:
         lease.nodes[node.index : node.index + 1] = [node]
         lease.tables[FULL][node.index] = node.page
         self._use(node)
-        self._resume.hold(lease, node)
+        self.resume.hold(lease, node)
 
     def _use(self, node: Node) -> None:
         if node.users == 0:
@@ -270,7 +326,7 @@ class PrefixCache:
         self.extend(lease, lease.computed)
         copy = lease.nodes[-1]
         self._store.copy_page(FULL, node.page, copy.page)
-        self._resume.copy(node, copy)
+        self.resume.copy(node, copy)
         copy.append(node.tokens[:count])
         copy.attach(lease.parent_at(copy.index))
 
@@ -315,7 +371,7 @@ class PrefixCache:
     def _requeue(self, node: Node, ranks: Ranks) -> None:
         """Count the node as just used by a conversation with these ranks."""
         node.last_used = self.ledger.clock
-        self._resume.touch(node, ranks)
+        self.resume.touch(node, ranks)
         self._queue_if_idle_leaf(node)
 
     def _queue_if_idle_leaf(self, node: Node) -> None:
@@ -326,7 +382,7 @@ class PrefixCache:
         """Free a leaf's pages. Its parent may become a leaf in turn."""
         parent = node.parent
         node.detach()
-        self._resume.drop(node, parent)
+        self.resume.drop(node, parent)
         self._queue.discard(node, FULL)
         self.allocator.give_back(FULL, node.page)
         if parent is not None:
@@ -340,7 +396,7 @@ class PrefixCache:
     def _trim(self, node: Node | None) -> None:
         """Remove the end of a text, from this leaf back to the last place from which it can go on."""
         while node and node.parent and not (node.users or node.children):
-            if self._resume.is_usable(node) or node in self._restoring:
+            if self.resume.is_usable(node) or node in self._restoring:
                 return
             parent = node.parent
             self._evicted.add(node)
@@ -358,7 +414,7 @@ class PrefixCache:
                 self._evicted.add(victim.item)
                 self._remove(victim.item)
             else:
-                affected = [*self._resume.evict(victim)]
+                affected = [*self.resume.evict(victim)]
             for node in affected:
                 self._trim(node)
         return True

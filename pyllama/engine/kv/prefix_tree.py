@@ -62,6 +62,7 @@ class Node:
         "parent",
         "prefix_hash",
         "rank",
+        "read_ahead",
         "running",
         "snapshots",
         "tokens",
@@ -89,6 +90,7 @@ class Node:
         # not on a child, since several children may start with those tokens.
         self.snapshots: dict[tuple[int, ...], State] = {}
         self.head_kv = 0  # bit n: its FULL page has all the KV of draft head n
+        self.read_ahead = range(0)  # its positions that were read ahead, and that no request has reused yet
 
     @classmethod
     def root(cls, scope: CacheScope) -> "Node":

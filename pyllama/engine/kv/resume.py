@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
 from pyllama.engine.kv.eviction import Boundary, Ranks, Victim
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.ledger import Ledger
 from pyllama.engine.kv.pages import SavedPage
-from pyllama.engine.kv.prefix_tree import Match, Node
+from pyllama.engine.kv.prefix_tree import NO_PAGE, Match, Node
 from pyllama.engine.kv.slots import Conversation
 
 States = Sequence[tuple[int, int]]  # for the decoder, as (buffer, position): the one to read, and then those to write
@@ -21,6 +22,15 @@ class Miss(Enum):
     EVICTED = auto()  # more of it was cached once
     WINDOW_EVICTED = auto()  # more of it is cached, but without the window pages that going on would need
     NO_SNAPSHOT = auto()  # more of it is cached, but without a recurrent state to go on from
+
+
+class Part(NamedTuple):
+    """A page or a snapshot that belongs to the first tokens of a node."""
+
+    kind: int
+    tokens: int
+    number: int  # of the page or buffer; NO_PAGE if it is not in memory
+    logged: int = 0  # as in SavedState
 
 
 class ResumeData:
@@ -80,6 +90,10 @@ class ResumeData:
         """Before a step over `count` known tokens and some drafts. It may be abandoned."""
         return ()
 
+    def stage(self, lease: Lease, position: int, logged: int) -> int:
+        """Before the lease gets pages up to there, whose contents will be read. Gives the buffer for a state."""
+        return NO_PAGE
+
     def retract(self, lease: Lease) -> None:
         """Take back what was prepared for a step that did not happen."""
 
@@ -101,7 +115,11 @@ class ResumeData:
         """One of the things that this has queued. Gives the nodes that may have been usable only through it."""
         return []
 
-    # Slot files
+    # Slot files and the disk cache
+
+    def parts(self, node: Node, ranks: Ranks) -> list[Part]:
+        """What a conversation with these ranks would keep in the node, whether memory still has it or not."""
+        return []
 
     def save(self, node: Node, count: int, full: bytes | bytearray) -> SavedPage:
         """What belongs to the node's first `count` tokens."""

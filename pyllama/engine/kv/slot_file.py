@@ -52,6 +52,7 @@ class Header(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     owner: str = ""  # these two are its CacheScope
     salt: str = ""
     resume_points: list[_Count] = []
+    disk_key: str = ""  # of the server's disk cache, if it had one
 
     @property
     def conversation(self) -> Conversation:

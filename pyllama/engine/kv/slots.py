@@ -6,6 +6,14 @@ from dataclasses import dataclass, field
 from pyllama.engine.kv.prefix_tree import CacheScope, common_prefix
 
 
+@dataclass(eq=False)
+class Sequel:
+    """The history as the next turn will render it, once that is read ahead. It is erased with its conversation."""
+
+    tokens: list[int] = field(default_factory=list)
+    erased: bool = False
+
+
 @dataclass(frozen=True)
 class Conversation:
     """Computed tokens, and the places in them that a later request is likely to go on from."""
@@ -15,6 +23,7 @@ class Conversation:
     message_ends: Sequence[int] = ()
     scope: CacheScope = field(default_factory=CacheScope)
     resume_points: Sequence[int] = ()  # as in Request
+    sequel: Sequel = field(default_factory=Sequel, compare=False)
 
 
 class Slots:

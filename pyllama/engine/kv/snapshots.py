@@ -15,8 +15,8 @@ from pyllama.engine.kv.eviction import NOT_RUNNING, ONLY_PLAIN, Boundary, Limit,
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.ledger import Ledger
 from pyllama.engine.kv.pages import SavedPage, SavedState
-from pyllama.engine.kv.prefix_tree import Match, Node, State
-from pyllama.engine.kv.resume import Miss, ResumeData, States
+from pyllama.engine.kv.prefix_tree import NO_PAGE, Match, Node, State
+from pyllama.engine.kv.resume import Miss, Part, ResumeData, States
 from pyllama.engine.kv.slots import Conversation
 from pyllama.native.limits import STATE
 
@@ -76,7 +76,7 @@ class Snapshots(ResumeData):
     # A running sequence
 
     def start(self, lease: Lease, match: Match) -> None:
-        lease.started_at = lease.snapshots_until = match.usable
+        lease.snapshots_until = match.usable
         lease.state = match.state
         if match.state:
             self._hold(match.state)
@@ -93,14 +93,20 @@ class Snapshots(ResumeData):
         known = lease.computed + count
         # As early as the sequence may go back, if the log can still reach from there to the last draft.
         base = max(read[1], known - rewindable, known + drafts - self._shape.state_log)
-        lease.next_state = own = State(self._ledger.allocator.take(STATE, 0), base)
+        lease.next_state = own = self._new_state(base)
         self._hold(own)
         for position in self._due(lease, known):
             if position == base:
                 lease.next_snapshots.append(own)
             elif self._reserve(lease.ranks[position]):
-                lease.next_snapshots.append(State(self._ledger.allocator.take(STATE, 0), position))
+                lease.next_snapshots.append(self._new_state(position))
         return [read, *sorted({(s.buffer, s.base) for s in [own, *lease.next_snapshots]}, key=lambda state: state[1])]
+
+    def stage(self, lease: Lease, position: int, logged: int) -> int:
+        lease.next_state = state = self._new_state(position, logged)
+        lease.next_snapshots = [state]
+        self._hold(state)
+        return state.buffer
 
     def retract(self, lease: Lease) -> None:
         for state in lease.next_snapshots:
@@ -116,7 +122,7 @@ class Snapshots(ResumeData):
             return
         for state in lease.next_snapshots:
             self._unwritten -= state is not lease.next_state
-            self._keep(lease, state, state.base)
+            self._keep(lease, state, state.position)
         if lease.state:
             self._let_go(lease.state)
         lease.state, lease.next_state, lease.next_snapshots = lease.next_state, None, []
@@ -128,6 +134,9 @@ class Snapshots(ResumeData):
                 self._keep(lease, state, lease.computed)
             self._let_go(state)
             lease.state = None
+
+    def _new_state(self, position: int, logged: int = 0) -> State:
+        return State(self._ledger.allocator.take(STATE, 0), position - logged, position=position)
 
     def _due(self, lease: Lease, known: int) -> list[int]:
         """The positions that want a snapshot in a step that ends at `known`, the most valuable first."""
@@ -224,7 +233,18 @@ class Snapshots(ResumeData):
         state.rank = max(ranks.get(state.position, Rank.PLAIN), Rank.BOUNDARY if state.at_fork else Rank.PLAIN)
         self._settle(state)
 
-    # Slot files
+    # Slot files and the disk cache
+
+    def parts(self, node: Node, ranks: Ranks) -> list[Part]:
+        start, count = node.index * self._shape.page_tokens, len(node.tokens)
+        wanted = sorted(position for position in ranks if start < position <= start + count)
+        found = {state.position: state for state in self._snapshots_in(node, count)} if wanted else {}
+        return [
+            Part(STATE, position - start, state.buffer, position - state.base)
+            if (state := found.get(position))
+            else Part(STATE, position - start, NO_PAGE)
+            for position in wanted
+        ]
 
     def save(self, node: Node, count: int, full: bytes | bytearray) -> SavedPage:
         states = []
@@ -240,7 +260,7 @@ class Snapshots(ResumeData):
             anchor, tail = (node.parent, tuple(node.tokens[:rest])) if rest else (node, ())
             if tail not in anchor.snapshots and self._reserve(ranks.get(position, Rank.PLAIN)):
                 self._unwritten -= 1
-                state = State(self._ledger.allocator.take(STATE, 0), position - logged)
+                state = self._new_state(position, logged)
                 self._ledger.store.write_state(state.buffer, logged, data)
                 self._touch(self._hang(anchor, tail, state), ranks)
 

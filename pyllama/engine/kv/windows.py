@@ -11,7 +11,7 @@ from pyllama.engine.kv.eviction import Boundary, Rank, Ranks, Victim
 from pyllama.engine.kv.lease import Lease
 from pyllama.engine.kv.pages import INTERVAL_TOKENS, SavedPage
 from pyllama.engine.kv.prefix_tree import NO_PAGE, Match, Node
-from pyllama.engine.kv.resume import Miss, ResumeData
+from pyllama.engine.kv.resume import Miss, Part, ResumeData
 from pyllama.engine.kv.slots import Conversation
 from pyllama.native.limits import WINDOW
 
@@ -31,12 +31,12 @@ class Windows(ResumeData):
             end = min(match.known, (node.index + 1) * self._shape.page_tokens)
             if not node.has_window:
                 windows_from = node.index + 1
-            elif self._first_page(end) >= windows_from:
+            elif self._shape.first_window_page(end) >= windows_from:
                 usable = end
         return replace(match, usable=usable)
 
     def is_usable(self, node: Node) -> bool:
-        first = self._first_page(node.index * self._shape.page_tokens + len(node.tokens))
+        first = self._shape.first_window_page(node.index * self._shape.page_tokens + len(node.tokens))
         while node.has_window and node.index > first and node.parent:
             node = node.parent
         return node.has_window
@@ -54,7 +54,7 @@ class Windows(ResumeData):
         regular = (Boundary(position, Rank.BOUNDARY) for position in range(interval, length, interval))
         # A prompt of many short messages has the same span over and over.
         spans = {
-            (boundary.rank, self._first_page(boundary.position), self._shape.pages_for(boundary.position))
+            (boundary.rank, self._shape.first_window_page(boundary.position), self._shape.pages_for(boundary.position))
             for boundary in itertools.chain(boundaries, regular)
         }
         ranks: Ranks = {}
@@ -63,7 +63,7 @@ class Windows(ResumeData):
         return ranks
 
     def start(self, lease: Lease, match: Match) -> None:
-        lease.window_from = self._first_page(match.usable)
+        lease.window_from = self._shape.first_window_page(match.usable)
 
     def equip(self, node: Node) -> None:
         node.set_window_page(self._ledger.allocator.take(WINDOW, node.index))
@@ -82,7 +82,16 @@ class Windows(ResumeData):
         self._ledger.store.copy_page(WINDOW, source.window_page, target.window_page)
 
     def advance(self, lease: Lease, rewindable: int) -> None:
-        first = self._first_page(lease.computed - min(rewindable, self._shape.page_tokens))
+        self._slide(lease, self._shape.first_window_page(lease.computed - min(rewindable, self._shape.page_tokens)))
+
+    def stage(self, lease: Lease, position: int, logged: int) -> int:
+        self._slide(lease, self._shape.first_window_page(position))
+        for node in lease.nodes[lease.computed // self._shape.page_tokens : lease.window_from]:
+            self._free(node)  # it is about to get more tokens, but not their window
+        return NO_PAGE
+
+    def _slide(self, lease: Lease, first: int) -> None:
+        """Lets go of the pages before that index."""
         if first <= lease.window_from:
             return
         self._ledger.clock += 1
@@ -121,6 +130,9 @@ class Windows(ResumeData):
                 dependents += node.children_with_window
         return dependents
 
+    def parts(self, node: Node, ranks: Ranks) -> list[Part]:
+        return [Part(WINDOW, len(node.tokens), node.window_page)]
+
     def save(self, node: Node, count: int, full: bytes | bytearray) -> SavedPage:
         window = self._ledger.store.read_page(WINDOW, node.window_page, 0, count) if node.has_window else None
         return SavedPage(full, window)
@@ -129,10 +141,6 @@ class Windows(ResumeData):
         if saved.window is not None and not node.has_window:
             self.equip(node)
             self._ledger.store.write_page(WINDOW, node.window_page, 0, len(node.tokens), saved.window)
-
-    def _first_page(self, position: int) -> int:
-        """The index of the first page that the token at `position` attends to."""
-        return max(0, position + 1 - self._shape.window) // self._shape.page_tokens
 
     def _let_go(self, node: Node) -> None:
         node.window_users -= 1

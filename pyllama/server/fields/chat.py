@@ -62,9 +62,11 @@ class ChatFields(GenerationFields, kw_only=True):
         return len(self.prepare(model, counting_limit("messages")).prompt.tokens)
 
     def choices(self, model: ServedModel, turn: ChatTurn) -> list[Choice]:
+        plain = self.requests(model, [turn.prompt.tokens], turn.grammar)
+        next_prompt = turn.next_prompt if len(plain) == 1 else None  # else it is not known which reply will come back
         requests = (
-            replace(request, resume_points=turn.prompt.resume_points, thinking=turn.thinking)
-            for request in self.requests(model, [turn.prompt.tokens], turn.grammar)
+            replace(request, resume_points=turn.prompt.resume_points, next_prompt=next_prompt, thinking=turn.thinking)
+            for request in plain
         )
         return [Choice(index, request, turn.parser(streamed=self.stream)) for index, request in enumerate(requests)]
 

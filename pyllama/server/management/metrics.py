@@ -6,7 +6,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from pyllama.engine.status import WAIT_BOUNDS, Status, Waits
+from pyllama.engine.status import WAIT_BOUNDS, Status, Totals, Waits
 from pyllama.server.http.wire import Response
 from pyllama.server.service import Call
 
@@ -34,6 +34,7 @@ class _Snapshot(Collector):
             "llamacpp:tokens_predicted_seconds_total": ("Time in steps that wrote replies", totals.generated_seconds),
             "llamacpp:n_decode_total": ("Steps", totals.steps),
             "pyllama:cached_tokens_total": ("Prompt tokens taken from the cache", totals.cached_tokens),
+            "pyllama:read_ahead_tokens_total": ("Tokens computed while idle, for a next turn", status.computed_ahead),
             "pyllama:requests_total": ("Requests that ran and ended", totals.queue.counts[-1]),
             "pyllama:cache_hits_total": ("Those of the requests that reused any token", totals.cache_hits),
             "pyllama:preemptions_total": ("Times that a request gave way for lack of KV pages", status.preemptions),
@@ -55,18 +56,29 @@ class _Snapshot(Collector):
             "pyllama:kv_running_bytes": ("KV memory that running requests use", status.running_bytes),
             "pyllama:kv_cache_bytes": ("KV memory kept beyond the running requests", status.cache_bytes),
             "pyllama:kv_cache_limit_bytes": ("The limit on the KV memory that is kept", status.cache_limit),
+            "pyllama:kv_disk_bytes": ("The size of the disk cache", status.disk_bytes),
+            "pyllama:kv_disk_limit_bytes": ("The limit on the disk cache", status.disk_limit),
             "process_resident_memory_bytes": ("This process's memory, mapped files included", process.resident),
             "pyllama:machine_available_bytes": ("The machine's free and reclaimable memory", machine.available),
             "pyllama:machine_load": ("The machine's load average over a minute", machine.load),
         }
         for kind, series in ((CounterMetricFamily, counters), (GaugeMetricFamily, gauges)):
             yield from (kind(name, meaning, value) for name, (meaning, value) in series.items())
+        yield _reuse(totals)
         yield _histogram("pyllama:queue_seconds", "From a request's arrival until it runs", totals.queue)
         yield _histogram("pyllama:first_token_seconds", "From arrival to the first token", totals.first_token)
 
 
 def _ratio(amount: float, per: float) -> float:
     return amount / per if per else 0.0
+
+
+def _reuse(totals: Totals) -> Metric:
+    series = CounterMetricFamily("pyllama:reused_tokens_total", "Cached tokens by their source", labels=["source"])
+    series.add_metric(["memory"], totals.memory_tokens)
+    series.add_metric(["disk"], totals.disk_tokens)
+    series.add_metric(["read_ahead"], totals.read_ahead_tokens)
+    return series
 
 
 def _histogram(name: str, meaning: str, waits: Waits) -> Metric:

@@ -1,6 +1,6 @@
 """One turn of a chat: what a caller may ask of it, its prompt, what its reply must obey, and how that reply is read."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from reprlib import repr as brief
@@ -91,6 +91,8 @@ class ChatTurn:
     custom_tools: frozenset[str]  # their calls are read as those of functions
     stream_rules: ReplyRules
     whole_rules: ReplyRules
+    history: Sequence[Message]  # as far as the next turn keeps it
+    render: Callable[[list[Message]], ChatPrompt]  # another history, with this turn's tools and options
 
     def parser(self, streamed: bool = True) -> ReplyParser:
         """A new parser for one reply. If it is not `streamed`, a broken call of any length comes back as text."""
@@ -100,6 +102,25 @@ class ChatTurn:
     def parse(self, text: str) -> Reply:
         parser = self.parser(streamed=False)
         return fold([*parser.push(text), *parser.finish()])
+
+    def next_prompt(self, text: str) -> tuple[list[int], Sequence[int]]:
+        """What the next turn's prompt is likely to start with, if the reply is that text; and its resume points."""
+        reply = self.parse(text)
+        answer: Message = {"role": "assistant", "content": self.begun + reply.content}
+        if reply.reasoning and any("reasoning_content" in message for message in self.history):
+            answer["reasoning_content"] = reply.reasoning  # this client sends it back
+        following: Message = {"role": "user", "content": "?"}
+        if reply.calls:
+            answer["tool_calls"] = calls = [
+                {"id": call.id or f"call{index:05}", "function": {"name": call.name, "arguments": call.arguments}}
+                for index, call in enumerate(reply.calls)
+            ]
+            following = {"role": "tool", "tool_call_id": calls[0]["id"], "content": "?"}
+        prompt = self.render(normalize([*self.history, answer, following]))
+        points = prompt.resume_points[
+            :-1
+        ]  # the last one is after the made-up message, and the one before ends the reply
+        return prompt.tokens[: max(points, default=0)], points
 
 
 class ChatTemplate(Template):
@@ -190,6 +211,8 @@ class ChatTemplate(Template):
             custom_tools=custom,
             stream_rules=streamed,
             whole_rules=rules,
+            history=history[:-1] if continued else history,
+            render=lambda later: self._prompt(later, tools, options, None, tags, limit)[0],
         )
 
     def _prompt(

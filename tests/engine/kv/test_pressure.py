@@ -1,5 +1,7 @@
 """Reuse falls gradually when conversations outgrow the cache. The audit checks that all which is kept is usable."""
 
+from itertools import pairwise
+
 import pytest
 
 from tests.engine.kv.test_reuse import message
@@ -47,7 +49,7 @@ def test_a_conversation_that_another_pushes_out_loses_a_third_at_a_time(kind):
 
     reused = [reused_after(tokens) for tokens in (10, 130, 250, 370)]
     assert reused[0] >= 480 and reused[-1] >= 200
-    assert all(later >= 0.6 * earlier for earlier, later in zip(reused, reused[1:], strict=False))
+    assert all(later >= 0.6 * earlier for earlier, later in pairwise(reused))
 
 
 @every_kind

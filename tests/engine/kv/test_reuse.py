@@ -96,7 +96,7 @@ def test_a_request_goes_on_when_the_prompt_that_it_waits_for_is_cancelled():
     assert (first.end.reason, second.cached, second.reply) == ("cancelled", 32, reply_to(PROMPT, 5))
 
 
-def test_under_pressure_the_cache_falls_back_to_the_nearest_boundary(caplog):
+def test_under_pressure_the_cache_falls_back_to_the_nearest_boundary(caplog, no_regular_fallbacks):
     first, second = message(1, 61), message(2, 60)
     prompt = SYSTEM + first + second
 

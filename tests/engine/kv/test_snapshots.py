@@ -54,7 +54,7 @@ def test_a_repeated_plain_prompt_costs_one_token(length):
     assert [cost(engine, [1] * length, 30) for _ in range(3)] == [length, 1, 1]
 
 
-def test_a_fork_in_mid_text_is_computed_once_more_and_then_kept():
+def test_a_fork_in_mid_text_is_computed_once_more_and_then_kept(no_regular_fallbacks):
     engine, document = hybrid(), [1, 2] * 195
     assert [cost(engine, document + [token] * 10) for token in range(4)] == [400, 400, 10, 10]
 
@@ -73,7 +73,7 @@ def test_prompts_that_arrive_together_compute_their_common_start_once():
     assert engine.computed == 101 + 3 * 10
 
 
-def test_regular_snapshots_are_thinned_out_first():
+def test_regular_snapshots_are_thinned_out_first(no_regular_fallbacks):
     engine = hybrid(snapshot_interval=40, cache_bytes=101 * PAGE_BYTES[0] + 5 * STATE_BYTES)
     engine.run([1] * 390, 10)
     kept = snapshots(engine)
