@@ -2,10 +2,12 @@
 
     python -m tools.bench_server MODEL.gguf reply clients regenerate
     python -m tools.bench_server SMALL_MODEL.gguf memory speculation
+    python -m tools.bench_server MODEL.gguf disk -p 16384 -n 192
 
 reply        one streamed reply, in turn with `pyllama bench` (so the model is in memory twice)
 clients      total tokens a second for 1, 4 and 8 clients
 regenerate   time to the first token of a long prompt: new, and sent again
+disk         the disk cache: the first token of a long prompt after a restart, and replies with it on and off in turn
 memory       the server's resident memory over many mixed requests
 speculation  on and off in turn; it needs a model that can follow an instruction
 
@@ -14,8 +16,10 @@ Nothing else should run meanwhile.
 
 import argparse
 import json
+import os
 import random
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +90,44 @@ def regenerate(args: argparse.Namespace, server: Server) -> Iterator[Row]:
         yield f"First token after {args.p} tokens, {name} ({computed} computed)", "ms", samples
 
 
+def disk(args: argparse.Namespace) -> Iterator[Row]:
+    """The folder is made beside the model. After a restart its files come from the disk, not from the page cache."""
+    prompt = random_prompt(1000, args.p)
+    off_flags = [*engine_flags(args), "-c", args.p + args.n + 64, "--no-speculate", "--cache-ram", 2048]
+    with tempfile.TemporaryDirectory(dir=args.model.parent) as folder:
+        on_flags = [*off_flags, "--cache-disk-path", folder]
+        with serve(*off_flags) as off, serve(*on_flags) as on:
+            computed, written = (server.complete(prompt, 1).arrivals[0] for server in (off, on))
+            speeds = []
+            for seed in range(args.rounds):  # each reply is new, so its pages are written
+                fields = {"ignore_eos": True, "seed": seed, "temperature": 2}
+                turns = (off, on) if seed % 2 else (on, off)
+                replies = {server: server.complete(prompt, args.n, **fields) for server in turns}
+                speeds.append((replies[off].speed, replies[on].speed))
+            size = on.metric("pyllama:kv_disk_bytes")
+        restarts = []
+        for _ in range(3):
+            _drop_from_page_cache(Path(folder))
+            with serve(*on_flags) as on:
+                again = on.complete(prompt, 8, **fields)
+            if again.timings["prompt_n"] != 1 or not replies[off].text.startswith(again.text.rstrip("\ufffd")):
+                sys.exit(f"after a restart, {again.timings['prompt_n']} tokens were computed, giving {again.text!r}")
+            restarts.append(again.arrivals[0])
+    yield f"First token after {args.p} tokens, computed", "s", [computed]
+    yield f"The same, while they are written to disk ({size / 2**20:.0f} MiB)", "s", [written]
+    yield "The same, from disk after a restart", "s", restarts
+    yield "Computed against from disk", "ratio", [computed / seconds for seconds in restarts]
+    yield f"tg{args.n} after them, disk cache off", "tokens/s", [off for off, _ in speeds]
+    yield "Disk cache on against off", "ratio", [on / off for off, on in speeds]
+
+
+def _drop_from_page_cache(folder: Path) -> None:
+    os.sync()
+    for path in folder.glob("*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def mixed_request(server: Server, seed: int) -> None:
     """Mostly cached, so that a thousand take little time, yet each leaves a new page that another must give way to."""
     rng = random.Random(seed)
@@ -142,12 +184,13 @@ def main() -> None:
     shared: dict[str, Callable[[argparse.Namespace, Server], Iterator[Row]]] = {
         part.__name__: part for part in (reply, clients, regenerate, speculation)
     }
+    alone = {part.__name__: part for part in (disk, memory)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path)
-    parser.add_argument("parts", nargs="+", choices=[*shared, "memory"])
+    parser.add_argument("parts", nargs="+", choices=[*shared, *alone])
     parser.add_argument("-t", type=int, default=2, help="threads")
     parser.add_argument("-n", type=int, default=64, help="tokens of a reply")
-    parser.add_argument("-p", type=int, default=4096, help="tokens of the prompt to regenerate")
+    parser.add_argument("-p", type=int, default=4096, help="tokens of the long prompt")
     parser.add_argument("--kv", default="q8_0", help="the type of the KV cache")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--requests", type=int, default=1000, help="for the part on memory")
@@ -159,7 +202,7 @@ def main() -> None:
     with ExitStack() as stack:
         server = cache(lambda: stack.enter_context(serve(*flags)))
         for part in args.parts:
-            for name, unit, samples in memory(args) if part == "memory" else shared[part](args, server()):
+            for name, unit, samples in alone[part](args) if part in alone else shared[part](args, server()):
                 span = f"{min(samples):.2f}–{max(samples):.2f}" if len(samples) > 1 else ""
                 print(f"| {name} | {median(samples):.2f} | {span} | {unit} | {len(samples)} |", flush=True)
 

@@ -158,8 +158,9 @@ class Loads:
         if piece.kind == STATE:
             store.write_state(state, piece.logged, data)
         elif data:
-            size, row = self._cache.shape.page_tokens, len(data) // piece.token_count
-            first = max(0, lease.computed - piece.page * size)
-            end = min(size, load.found.usable - piece.page * size)
-            page = int(lease.tables[piece.kind][piece.page])
-            store.write_page(piece.kind, page, first, end - first, memoryview(data)[first * row : end * row])
+            # From the page's start, even if the lease has that: compressed attention spreads a block's summary over
+            # the block's positions once it ends. For the rest, this writes the bytes that are there.
+            size = self._cache.shape.page_tokens
+            count = min(size, load.found.usable - piece.page * size)
+            wanted = memoryview(data)[: len(data) // piece.token_count * count]
+            store.write_page(piece.kind, int(lease.tables[piece.kind][piece.page]), 0, count, wanted)

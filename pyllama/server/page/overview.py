@@ -6,6 +6,7 @@ from pyllama.server.service import Call
 
 _REQUEST_FIELDS = ("id", "max_tokens", "prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens")
 _TOTALS = ("cached_tokens", "prompt_tokens", "prompt_seconds", "generated_tokens", "first_tokens", "generated_seconds")
+_SOURCES = ("memory_tokens", "disk_tokens", "read_ahead_tokens")  # of the cached ones
 
 
 async def overview(call: Call) -> Response:
@@ -25,11 +26,13 @@ async def overview(call: Call) -> Response:
                 "running_limit": engine.kv.running_bytes,
                 "cache_bytes": status.cache_bytes,
                 "cache_limit": status.cache_limit,
+                "disk_bytes": status.disk_bytes,
+                "disk_limit": status.disk_limit,
             },
             "slots": len(status.slots),
             "running": running if call.options.slots else None,  # --no-slots keeps single requests private
             "busy": len(running),
             "waiting": status.waiting,
-            "totals": {name: getattr(status.totals, name) for name in _TOTALS},
+            "totals": {name: getattr(status.totals, name) for name in _TOTALS + _SOURCES},
         }
     )

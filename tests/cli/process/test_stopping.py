@@ -130,6 +130,27 @@ Tokenizer.encode = lambda self, text, **options: hang() if text == "long" else e
             stop(process)
 
 
+def test_the_disk_cache_is_flushed_though_that_takes_longer_than_the_grace(tiny_file, tmp_path):
+    slow_disk = """
+from pyllama.cli.process import stopping
+from pyllama.engine.disk import folder
+stopping.GRACE_SECONDS = 2
+private = folder._private
+folder._private = lambda *arguments: time.sleep(0.15) or private(*arguments)
+"""
+    flags = "-m", tiny_file("llama", Q8_0), "-t", 1, "-c", 2048, "--metrics", "--cache-disk-path", tmp_path
+    body = {"prompt": [5, 6, 7] * 400, "n_predict": 3, "n_probs": 3, "seed": 1}
+    with stalled(slow_disk, *flags) as process:
+        cold = Client(next(line for line in process.stderr if "ready" in line).split()[-1]).post("/completion", body)
+        stop(process)
+    with server_process(*flags) as (process, client):
+        warm = client.post("/completion", body).json()
+        assert warm["timings"]["cache_n"] == 1199
+        assert warm["completion_probabilities"] == cold.json()["completion_probabilities"]
+        assert 'pyllama:reused_tokens_total{source="disk"} 1199.0' in client.get("/metrics").body.decode()
+        assert "(1199 from disk in " in next(line for line in process.stderr if "reusing" in line)
+
+
 def test_a_failed_engine_ends_the_process_with_a_failure_though_a_worker_is_stuck(tiny_file):
     stall = """
 from pyllama.cli.process import stopping

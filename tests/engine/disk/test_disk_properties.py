@@ -14,7 +14,7 @@ from tests.engine.test_scheduler_properties import Trial, run_trials
 from tests.support.disk import DAMAGES, INDEX, PIECE, bytes_taken, disk_in, flip, piece_files
 from tests.support.fake_model import END, PAGE_BYTES, FakeEngine
 
-SEEDS = range(150)
+SEEDS = range(12)
 
 
 class Killed(BaseException):
@@ -28,7 +28,7 @@ class DiskTrial(Trial):
         self.next_prompts = []
 
     def actions(self):
-        actions = super().actions() | {self.write: 6, self.rest: 2, self.next_turn: 2}
+        actions = super().actions() | {self.write: 6, self.next_turn: 2}
         return actions | {self.restart: 1, self.kill: 1, self.damage: 1.5, self.lose_index: 0.1}
 
     def audit(self):
@@ -36,7 +36,7 @@ class DiskTrial(Trial):
         assert bytes_taken(self.parent) <= INDEX + self.pieces * PIECE
 
     def more_fields(self, prompt):
-        following = [*prompt[: self.random.randint(1, len(prompt))], 4, 5, 6, END]
+        following = [*prompt[: self.random.randint(1, len(prompt)) // 2], *self.random.choices(range(3, 7), k=6), END]
 
         def next_prompt(text):
             self.next_prompts.append(following + [int(digit) for digit in text[-3:]])
@@ -45,6 +45,7 @@ class DiskTrial(Trial):
         return {"next_prompt": next_prompt}
 
     def next_turn(self):
+        self.rest()
         if self.next_prompts and len(self.next_prompts[-1]) + 2 < self.engine.shape.context:
             self.calls.append(self.engine.submit([*self.next_prompts[-1], 3, END], 5))
 

@@ -117,6 +117,31 @@ def test_a_template_that_hides_the_places_has_no_points(source):
     assert "text2" in prompt.text and prompt.resume_points == ()
 
 
+@pytest.mark.parametrize("source", [QWEN, *BY_SYNTAX.values()], ids=["qwen", *BY_SYNTAX])
+@pytest.mark.parametrize("order", ["su", "suauct", "suctua"])
+def test_the_next_prompt_is_all_that_the_next_question_follows(tagged_tokenizer, source, order):
+    chat, messages = ChatTemplate({}, tagged_tokenizer, source), history(order)
+    turn = chat.prepare(messages, ChatOptions(tools=[WEATHER], reasoning=False))
+    tokens, points = turn.next_prompt("An answer.")
+    begun = messages.pop()["content"] if order.endswith("a") else ""
+    following = [{"role": "assistant", "content": f"{begun}An answer."}, {"role": "user", "content": "text9"}]
+    later = chat.prepare(messages + following, ChatOptions(tools=[WEATHER], reasoning=False)).prompt
+    assert later.tokens[: len(tokens)] == tokens and points == later.resume_points[:-1]
+    assert "An answer." in tagged_tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("sends_reasoning", [True, False])
+def test_the_next_prompt_after_a_call_has_its_reasoning_if_the_client_sends_any(qwen, sends_reasoning):
+    def sent(message):
+        return {name: value for name, value in message.items() if sends_reasoning or name != "reasoning_content"}
+
+    messages = [sent(message) for message in history("suctct")]
+    call = "<tool_call>\n<function=weather>\n</function>\n</tool_call>"
+    tokens, _ = qwen.prepare(messages[:4], TOOLS).next_prompt(f"A thought.\n</think>\n\n{call}")
+    later = qwen.prepare([*messages[:4], messages[4] | {"content": ""}, messages[5]], TOOLS).prompt
+    assert tokens == later.tokens[: later.resume_points[-2]]
+
+
 def test_they_cost_one_run_of_the_template_and_reach_the_request(qwen, monkeypatch):
     runs, run = [], CompiledTemplate.run
     monkeypatch.setattr(CompiledTemplate, "run", lambda *arguments: runs.append(1) or run(*arguments))
