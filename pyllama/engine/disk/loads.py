@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from pyllama.engine.disk.folder import Folder
@@ -80,8 +81,7 @@ class Loads:
         task.loading = load = _Load(task, task.lease, reuse)
         self.active.append(load)
         # The last token is always computed.
-        tokens, unwritten = task.tokens[:-1], self._writer.unwritten(task.scope)
-        self._hand_over(load, lambda: self._search(load, tokens, unwritten))
+        self._hand_over(load, partial(self._search, load, task.tokens[:-1], self._writer.caught_up))
 
     def poll(self) -> None:
         """Takes each load to its next stage, if its helper is done."""
@@ -104,7 +104,7 @@ class Loads:
     def _stage(self, load: _Load) -> None:
         load.staged = True
         state = self._cache.stage(load.lease, load.found.usable, load.found.logged)
-        self._hand_over(load, lambda: self._read(load, state))
+        self._hand_over(load, partial(self._read, load, state))
 
     def _finish(self, load: _Load) -> None:
         task, lease = load.task, load.lease
@@ -132,10 +132,8 @@ class Loads:
 
     # On a helper's thread
 
-    def _search(self, load: _Load, tokens: list[int], unwritten: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + WRITER_SECONDS
-        while time.monotonic() < deadline and unwritten():
-            time.sleep(0.002)
+    def _search(self, load: _Load, tokens: list[int], caught_up: threading.Event) -> None:
+        caught_up.wait(WRITER_SECONDS)
         lease = load.lease
         with self._folder.reading() as index:
             if index:

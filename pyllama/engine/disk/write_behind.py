@@ -1,9 +1,10 @@
 """Writes what sequences have computed to the folder, on another thread and straight from their pages."""
 
 import logging
+import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from weakref import WeakKeyDictionary
 
@@ -48,18 +49,6 @@ class _Trail:
     stamp: int = 0  # the last use of its pieces. Only the writer's thread reads and sets it
 
 
-@dataclass(eq=False)
-class _Job:
-    scope: CacheScope
-    sources: list[_Source] = field(default_factory=list)
-    erases: bool = False
-
-    @property
-    def has_sole_copy(self) -> bool:
-        """Whether a search would find the wrong thing until the job is done."""
-        return self.erases or any(source.spilled is not None for source in self.sources)
-
-
 class WriteBehind:
     """It listens to the prefix cache on the engine's thread. `_write` and `_erase` run on the helper's."""
 
@@ -70,7 +59,11 @@ class WriteBehind:
         self._key = key
         self._helper = helper
         self._trails: WeakKeyDictionary[Lease, _Trail] = WeakKeyDictionary()
-        self._jobs: deque[_Job] = deque()
+        self._jobs = self._finished_jobs = 0  # each thread counts one of them
+        self._last_done = threading.Event()  # of the latest job
+        self._last_done.set()
+        # Set once the folder has what has left memory, and has lost what was erased. A search waits for that.
+        self.caught_up = self._last_done
         # How often each page has been freed. A copy that was made while this stayed the same is sound, so neither
         # thread ever waits for the other.
         self._generations: list[dict[int, int]] = [{} for _ in KINDS]
@@ -102,7 +95,8 @@ class WriteBehind:
         self._generations[kind][number] = self._generations[kind].get(number, 0) + 1
 
     def forgot(self, conversation: Conversation, keep: int) -> None:
-        self._submit(_Job(conversation.scope, erases=True), partial(self._erase, conversation, keep))
+        self._submit(partial(self._erase, conversation, keep))
+        self.caught_up = self._last_done
 
     def restoring(self, scope: CacheScope, key: str) -> None:
         """Pages from a slot file with that key are about to enter the cache. Others' bits must not reach the disk."""
@@ -113,13 +107,6 @@ class WriteBehind:
                 "Until a restart, nothing more of its API key and salt goes to the disk cache"
             )
 
-    def unwritten(self, scope: CacheScope) -> Callable[[], bool]:
-        """A test, for any thread, of whether a search in that scope should still wait for the jobs so far."""
-        jobs = [job for job in self._jobs.copy() if job.scope == scope]
-        return lambda: any(job in self._jobs.copy() and job.has_sole_copy for job in jobs)
-
-    # On the engine's thread
-
     def _trail(self, lease: Lease) -> _Trail:
         if lease not in self._trails:
             self._trails[lease] = _Trail(lease.started_at, [first_digest(self._key, lease.scope)])
@@ -127,12 +114,12 @@ class WriteBehind:
 
     def _offer(self, lease: Lease, trail: _Trail, first_page: int, end: int, ranks: Ranks) -> None:
         """The pages from that index up to position `end`, and the resume data among them."""
-        if not end or lease.scope in self._foreign or len(self._jobs) >= MAX_JOBS:
+        if not end or lease.scope in self._foreign or self._jobs - self._finished_jobs >= MAX_JOBS:
             return
         size, nodes = self._shape.page_tokens, lease.nodes[first_page : self._shape.pages_for(end)]
         for node in lease.nodes[len(trail.digests) - 1 : (end - 1) // size]:
             trail.digests.append(next_digest(trail.digests[-1], pack(node.tokens)))
-        job = _Job(lease.scope)
+        sources = []
         for node in nodes:
             tokens = node.tokens[: end - node.index * size]
             for part in [Part(FULL, len(tokens), node.page), *self._cache.resume.parts(node, ranks)]:
@@ -143,26 +130,28 @@ class WriteBehind:
                 source = _Source(piece, part.number, self._generations[part.kind].get(part.number, 0), fresh)
                 if fresh:
                     self._fresh[part.kind][part.number] = source
-                job.sources.append(source)
+                sources.append(source)
         trail.offered = max(trail.offered, end)
         parent = None
         if first_page:
             parent = Piece(
                 trail.digests[first_page - 1], FULL, pack(lease.nodes[first_page - 1].tokens), first_page - 1
             )
-        self._submit(job, partial(self._write, job.sources, trail, parent))
+        self._submit(partial(self._write, sources, trail, parent), sources)
 
-    def _submit(self, job: _Job, work: Callable[[], None]) -> None:
+    def _submit(self, work: Callable[[], None], sources: Sequence[_Source] = ()) -> None:
         def run() -> None:
             try:
                 with self._folder.tolerating():
                     work()
             finally:
-                for source in job.sources:
+                for source in sources:
                     source.done, source.spilled = True, None
-                self._jobs.popleft()
+                self._finished_jobs += 1
+                done.set()
 
-        self._jobs.append(job)
+        self._last_done = done = threading.Event()
+        self._jobs += 1
         self._helper.submit(run)
 
     def _has_room_to_spill(self, kind: int) -> bool:
@@ -175,6 +164,7 @@ class WriteBehind:
             source.spilled = self._copy(source)
         except MemoryError:
             return
+        self.caught_up = self._last_done
         self._spilled.append(source)
         self._spilled_bytes += self._shape.unit_bytes[source.piece.kind]
 

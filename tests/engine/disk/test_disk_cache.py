@@ -240,7 +240,7 @@ def test_a_disk_that_lags_takes_only_so_much_memory(tmp_path, monkeypatch):
     engine.run_once()
     engine.helpers["disk-reader"].run()
     engine.run_once(10)
-    assert sum(source.spilled is not None for job in engine.cache.listener._jobs for source in job.sources) == 10
+    assert len(engine.cache.listener._spilled) == 10
 
 
 @every_kind
