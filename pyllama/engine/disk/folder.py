@@ -121,7 +121,8 @@ class Folder:
             with Index.opened(self._index) as index:
                 self.used = index.total
                 space = shutil.disk_usage(self.path)
-                self.limit = (space.free + self.used) // _DEFAULT_SHARE if self.limit is None else self.limit
+                if self.limit is None:  # what is there stays, since another server may have a higher limit
+                    self.limit = max((space.free + self.used) // _DEFAULT_SHARE, self.used + _EMPTY_INDEX_BYTES)
                 self.limit = min(self.limit, space.total)
                 yield index
                 self.used = index.total
@@ -154,9 +155,10 @@ class Folder:
         index.remove(piece)
 
     def _most_bytes(self, index: Index) -> int:
-        """That the pieces may take."""
+        """That the pieces may take. On a full disk, new ones can still replace old ones."""
         assert self.limit is not None
-        return min(self.limit - _EMPTY_INDEX_BYTES, index.total + shutil.disk_usage(self.path).free - KEEP_FREE_BYTES)
+        growth = max(0, shutil.disk_usage(self.path).free - KEEP_FREE_BYTES)
+        return min(self.limit - _EMPTY_INDEX_BYTES, index.total + growth)
 
     def _make_room(self, index: Index, size: int, stamp: int, most: int | None = None) -> bool:
         """Nothing is evicted in vain."""

@@ -199,6 +199,13 @@ def test_it_leaves_room_on_the_disk_and_by_default_takes_a_share(tmp_path, monke
     assert len(piece_files(tmp_path)) == 10 and len(warnings(caplog)) == 1
 
 
+def test_a_disk_that_others_have_filled_loses_nothing(tmp_path, monkeypatch):
+    engine_in(tmp_path).run(PROMPT, 1)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=2**40, free=0))
+    Folder(tmp_path, None)
+    assert cost(engine_in(tmp_path), PROMPT) == 1
+
+
 def test_files_are_private_whatever_the_umask(tmp_path):
     before = os.umask(0)
     try:
