@@ -122,7 +122,7 @@ void weigh(Batch& batch, const Span* visible, int first_position, const float* v
 // One KV chunk, while batches of rows pass through it.
 //
 // With several batches, the first stages all keys and values, and the others find them ready. With one, as in decode,
-// its first tile of rows converts them as it multiplies, which hides the wait for memory. Each part then passes
+// its first tile of rows converts F16 or Q8_0 as it multiplies, which hides the wait for memory. Each part then passes
 // through the same small place, for the batch's other tiles, and so stays in the L1 cache.
 class ChunkReader {
  public:
@@ -138,10 +138,10 @@ class ChunkReader {
         prefetcher_(chunk.next_pages, layout.bytes(), prefetch_calls(rows)) {}
 
   void attend(Batch& batch, const Span* visible) {
-    layout_.quantized_keys() ? score_quantized_keys(batch) : score_half_keys(batch);
+    layout_.keys.quantized() ? score_quantized_keys(batch) : score_half_keys(batch);
     if (first_batch_) value_scales_.read(layout_, chunk_, seen_, padded_, prefetcher_);
     weigh(batch, visible, chunk_.positions.begin, value_scales_.scales, prefetcher_);
-    layout_.quantized_values() ? sum_all_values<QuantizedValues>(batch) : sum_all_values<HalfValues>(batch);
+    sum_all_values(batch);
     first_batch_ = false;
   }
 
@@ -149,8 +149,8 @@ class ChunkReader {
   // About how often the kernels will call the prefetcher.
   int prefetch_calls(int rows) const {
     const int short_calls = kSubBlock / 2 / kIndicesPerFetch * ceil_div(rows, kShortTile);
-    const int per_key_block = layout_.quantized_keys() ? ceil_div(rows, kScoreTile) : short_calls + 2;
-    const int per_value_block = layout_.quantized_values() ? short_calls : short_calls + 2;
+    const int per_key_block = layout_.keys.quantized() ? ceil_div(rows, kScoreTile) : short_calls + 2;
+    const int per_value_block = layout_.values.quantized() ? short_calls : short_calls + 2;
     const int per_pair = per_key_block * layout_.key_blocks + per_value_block * layout_.value_blocks;
     return padded_.size() / kPair * per_pair + rows;
   }
@@ -159,32 +159,39 @@ class ChunkReader {
     return chunk_.pages[position / kPage] + position % kPage * key_row_bytes_;
   }
 
-  // Calls kernel(source, height, first row) for the tiles of a batch. Only the first batch reads page_source().
-  // `cross_terms` cover all the `indices`, so only a batch that is `whole`, and multiplies all of those, can use them.
+  // Calls kernel(source, height, first row) for the first tile of a batch, and gives that tile's rows.
   template <class PageSource, class Kernel>
-  PL_INLINE void multiply_tiles(PageSource page_source, const TwoVectors* staged, TwoVectors& cross_terms, Span indices,
-                                bool whole, int rows, Kernel kernel) {
-    int done = 0;
-    if (one_batch_) {
-      done = min(rows, kConvertingTile);
-      with_height<kConvertingTile>(done, [&](auto height) { kernel(page_source(), height, 0); });
-    } else {
-      if (first_batch_) stage(page_source(), indices);
+  static PL_INLINE int convert_and_multiply(const PageSource& source, int rows, Kernel kernel) {
+    const int done = min(rows, kConvertingTile);
+    with_height<kConvertingTile>(done, [&](auto height) { kernel(source, height, 0); });
+    return done;
+  }
+
+  // The same for the tiles of some rows, from what is staged. `cross_terms` cover all the `indices`, so only a batch
+  // that is `whole`, and multiplies all of those, can use them.
+  template <class Kernel>
+  PL_INLINE void multiply_staged(const TwoVectors* staged, TwoVectors& cross_terms, Span indices, bool whole, Span rows,
+                                 Kernel kernel) {
+    if (!one_batch_) {
       if constexpr (kUseWinograd) {
         if (first_batch_) cross_terms = staged_cross_terms(staged, indices);
         const WinogradSource source = {staged, cross_terms};
-        if (whole)
-          return each_tile<kWinogradTile>({0, rows}, [&](auto height, int row) { kernel(source, height, row); });
+        if (whole) return each_tile<kWinogradTile>(rows, [&](auto height, int row) { kernel(source, height, row); });
       }
     }
-    each_tile<kShortTile>({done, rows}, [&](auto height, int row) { kernel(Staged{staged}, height, row); });
+    each_tile<kShortTile>(rows, [&](auto height, int row) { kernel(Staged{staged}, height, row); });
   }
 
   void score_quantized_keys(Batch& batch) {
-    for (int at = batch.positions.begin; at < batch.positions.end; at += kPair) {
+    const bool narrow = layout_.keys.narrow();
+    const size_t widened_bytes = layout_.key_blocks * kQ8BlockBytes;
+    const Span positions = narrow && first_batch_ ? padded_ : batch.positions;
+    for (int at = positions.begin; at < positions.end; at += kPair) {
+      uint8_t* const widened = reinterpret_cast<uint8_t*>(staged_keys_) + (one_batch_ ? 0 : at * widened_bytes);
+      if (narrow && first_batch_) widen_keys(layout_, keys_at(at), widened);
+      const uint8_t* const keys = narrow ? widened : keys_at(at);
       each_tile<kScoreTile>({0, batch.rows}, [&](auto height, int row) {
-        score_quantized<height()>(keys_at(at), layout_.key_blocks, batch.queries + row, batch.scores[row] + at,
-                                  prefetcher_);
+        score_quantized<height()>(keys, layout_.key_blocks, batch.queries + row, batch.scores[row] + at, prefetcher_);
       });
     }
   }
@@ -197,12 +204,17 @@ class ChunkReader {
       const auto kernel = [&](const auto& keys, auto height, int row) {
         score_shorts<height()>(keys, key_scales_ + at, size, batch.queries + row, batch.scores[row] + at, prefetcher_);
       };
-      const auto keys = [&] { return HalfKeys(keys_at(at), size, key_scales_ + at, staged, prefetcher_); };
-      multiply_tiles(keys, staged, key_terms_[at / kPair], {0, size / 2}, true, batch.rows, kernel);
+      int done = 0;
+      if (one_batch_ && layout_.keys.type == kv::F16::kCodec.type) {
+        const HalfKeys<kv::F16> keys(keys_at(at), size, key_scales_ + at, staged, prefetcher_);
+        done = convert_and_multiply(keys, batch.rows, kernel);
+      } else if (first_batch_) {
+        stage_keys(layout_, keys_at(at), key_scales_ + at, staged, prefetcher_);
+      }
+      multiply_staged(staged, key_terms_[at / kPair], {0, size / 2}, true, {done, batch.rows}, kernel);
     }
   }
 
-  template <class Source>
   void sum_all_values(Batch& batch) {
     // An unseen value may hold anything. Its weight of zero hides that in the plain product, but not in Winograd's.
     const bool whole = batch.positions == seen_;
@@ -215,8 +227,16 @@ class ChunkReader {
       const auto kernel = [&](const auto& values, auto height, int row) {
         sum_values<height()>(values, batch, row, strip * kPair, prefetcher_);
       };
-      const auto values = [&] { return Source{{chunk_, values_at, strip, value_scales_, staged}}; };
-      multiply_tiles(values, staged, value_terms_[strip], entries_of(padded_), whole, batch.rows, kernel);
+      const ValueStrip values = {chunk_, values_at, strip, value_scales_, staged};
+      int done = 0;
+      if (one_batch_ && layout_.values.type == kv::F16::kCodec.type) {
+        done = convert_and_multiply(HalfValues<kv::F16>{values}, batch.rows, kernel);
+      } else if (one_batch_ && layout_.values.type == kv::Q8_0::kCodec.type) {
+        done = convert_and_multiply(ByteValues{values}, batch.rows, kernel);
+      } else if (first_batch_) {
+        stage_values(layout_, values, entries_of(padded_));
+      }
+      multiply_staged(staged, value_terms_[strip], entries_of(padded_), whole, {done, batch.rows}, kernel);
     }
   }
 

@@ -1,9 +1,9 @@
 // Flash attention over one KV chunk of a KV head, for all the query rows that share it.
 //
 // Both products are made in integers, whose sums are exact in any order:
-// - Scores. Q8_0 keys meet a query of bytes. F16 keys are first *staged* as 16-bit integers, with one scale for each
-//   key, and meet a query of 16-bit integers. That is about as exact as F16 itself, and faster than floats.
-// - Values of either type are staged in the same way, with one scale for each position. That scale goes into the
+// - Scores. Quantized keys meet a query of bytes. Keys of floats are first *staged* as 16-bit integers, with one scale
+//   for each key, and meet a query of 16-bit integers. That is about as exact as F16 itself, and faster than floats.
+// - Values of any type are staged in the same way, with one scale for each position. That scale goes into the
 //   position's softmax weight, and the weights are rounded to 16 bits.
 //
 // The few float sums run over positions in ascending order, each position always in the same lane, and positions that a
@@ -57,16 +57,16 @@ struct States {
 // One head's query, in the form that the keys call for.
 struct alignas(64) Query {
   union {
-    int8_t bytes[PL_MAX_HEAD_SIZE];    // for Q8_0 keys, with a scale for each block
-    int16_t shorts[PL_MAX_HEAD_SIZE];  // for F16 keys, with scale[0]
+    int8_t bytes[PL_MAX_HEAD_SIZE];    // for quantized keys, with a scale for each block
+    int16_t shorts[PL_MAX_HEAD_SIZE];  // for keys of floats, with scale[0]
   };
   float scale[kMaxHeadBlocks];
-  int32_t start[kMaxHeadBlocks];  // for Q8_0 keys: what a block's sum starts from
-  uint32_t cross_term;            // for F16 keys (winograd.h)
+  int32_t start[kMaxHeadBlocks];  // for quantized keys: what a block's sum starts from
+  uint32_t cross_term;            // for keys of floats (winograd.h)
 };
 
-// `head` has layout.key_size() floats. Scores come out multiplied by `factor`.
-void quantize_query(const KvLayout& layout, const float* head, float factor, Query& query);
+// `head` has layout.key_size() floats, and may be overwritten. Scores come out multiplied by `factor`.
+void quantize_query(const KvLayout& layout, float* head, float factor, Query& query);
 
 struct KvChunk {
   Span positions;                          // whole pages

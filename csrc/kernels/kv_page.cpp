@@ -10,15 +10,17 @@ PL_INLINE void each_key_piece(const KvLayout& layout, int slot, Move move) {
   const size_t panel = slot / kLanes * kLanes * layout.key_row_bytes();
   const size_t lane = slot % kLanes;
   const int blocks = layout.key_blocks;
-  if (!layout.quantized_keys()) {
+  if (!layout.keys.quantized()) {
     for (int i = 0; i < blocks * kSubBlock; i++) move(panel + 2 * (i * kLanes + lane), 2 * i, 2, 0);
     return;
   }
+  const int words = layout.keys.level_bytes() / 4;
+  const uint32_t mask = layout.keys.narrow() ? 0 : kKeyOffset * 0x01010101u;
   for (int block = 0; block < blocks; block++) {
-    const size_t in_page = panel + block * 8 * kVectorBytes;
-    const size_t in_row = block * kQ8BlockBytes;
-    move(panel + blocks * 8 * kVectorBytes + 2 * (block * kLanes + lane), in_row, 2, 0);
-    PL_EACH(quad, 8) move(in_page + quad * kVectorBytes + 4 * lane, in_row + 2 + 4 * quad, 4, kKeyOffset * 0x01010101u);
+    const size_t in_page = panel + block * words * kVectorBytes + 4 * lane;
+    const size_t in_row = block * layout.keys.block_bytes();
+    move(panel + blocks * words * kVectorBytes + 2 * (block * kLanes + lane), in_row, 2, 0);
+    for (int i = 0; i < words; i++) move(in_page + i * kVectorBytes, in_row + kScaleBytes + 4 * i, 4, mask);
   }
 }
 
@@ -27,7 +29,7 @@ PL_INLINE void each_value_piece(const KvLayout& layout, int slot, Move move) {
   const size_t in_page = layout.key_bytes();
   const size_t in_row = layout.key_row_bytes();
   const int strips = layout.strips();
-  if (!layout.quantized_values()) {
+  if (!layout.values.quantized()) {
     for (int strip = 0; strip < strips; strip++) {
       const size_t to = in_page + (strip * kPage + slot) * kVectorBytes;
       PL_EACH(i, kLanes) move(to + 4 * i, in_row + strip * kVectorBytes + 4 * i, 4, 0);
@@ -35,9 +37,15 @@ PL_INLINE void each_value_piece(const KvLayout& layout, int slot, Move move) {
     return;
   }
   const size_t scales = layout.value_scales_at();
+  const int level_bytes = layout.values.level_bytes();
   for (int block = 0; block < layout.value_blocks; block++) {
-    move(scales + 2 * (block * kPage + slot), in_row + block * kQ8BlockBytes, 2, 0);
+    const size_t from = in_row + block * layout.values.block_bytes();
+    move(scales + 2 * (block * kPage + slot), from, 2, 0);
+    if (!layout.values.narrow()) continue;
+    const size_t to = in_page + (block * kPage + slot) * level_bytes;
+    for (int i = 0; i < level_bytes; i += 4) move(to + i, from + kScaleBytes + i, 4, 0);
   }
+  if (layout.values.narrow()) return;
   const int entry = slot / kPair * kLanes + slot % kLanes;
   const int second_in_entry = slot / kLanes % 2;
   for (int strip = 0; strip < strips; strip++) {
@@ -62,29 +70,9 @@ PL_INLINE void copy_masked(uint8_t* to, const uint8_t* from, int bytes, uint32_t
 
 }  // namespace
 
-uint8_t* encode_blocks(bool quantized, const float* x, int blocks, uint8_t* row) {
-  if (!quantized) {
-    // An infinity would turn the zero weight of a hidden position into NaN.
-    const VF limit = splat(65504);
-    for (int i = 0; i < blocks * kSubBlock; i += kLanes)
-      store_halves(row + 2 * i, max(-limit, min(limit, load<VF>(x + i))));
-    return row + blocks * kSubBlock * sizeof(uint16_t);
-  }
-  Block32Input input;
-  quantize_row(x, blocks * kSubBlock, {reinterpret_cast<uint8_t*>(&input), kBlock32Input, 1});
-  for (int b = 0; b < blocks; b++, row += kQ8BlockBytes) {
-    uint16_t scale[kLanes];
-    store_halves(scale, splat(input.scale[b]));
-    memcpy(row, scale, 2);
-    memcpy(row + 2, input.q + b * kSubBlock, kSubBlock);
-  }
-  return row;
-}
-
 void store_position(const KvLayout& layout, uint8_t* page, int slot, const float* key, const float* value) {
   uint8_t row[4 * PL_MAX_HEAD_SIZE];
-  encode_blocks(layout.quantized_values(), value, layout.value_blocks,
-                encode_blocks(layout.quantized_keys(), key, layout.key_blocks, row));
+  encode_row(layout.values, value, layout.value_size(), encode_row(layout.keys, key, layout.key_size(), row));
   write_position(layout, page, slot, row);
 }
 

@@ -1,4 +1,4 @@
-// Reads a page's F16 keys, and its values of either type, as the 16-bit integers that attention multiplies.
+// Reads a page's keys of floats, and its values of any type, as the 16-bit integers that attention multiplies.
 //
 // A *source* gives two vectors for each index. For keys an index is two dimensions, and the vectors are two panels. For
 // values an index is an entry (kv_page.h), and the vectors are the two halves of a strip. source.group(first)(i) is
@@ -45,12 +45,17 @@ void stage(const Source& source, Span span) {
   }
 }
 
-PL_INLINE VF staging_factor(VF largest) { return largest > 0 ? kStagedMax / largest : 0; }
+// BF16 has numbers so small that the factor would overflow.
+template <class Floats>
+PL_INLINE Floats staging_factor(Floats largest) {
+  return largest > 1e-30f ? kStagedMax / largest : 0;
+}
 
-// The bits of F16 magnitudes order like the numbers, with NaN above all.
+// The bits of F16 and BF16 magnitudes order like the numbers, with NaN above all.
 PL_INLINE VS half_magnitudes(const uint8_t* halves) { return load<VS>(halves) & 0x7fff; }
 
-// Two panels of F16 keys.
+// Two panels of keys of floats.
+template <class Float>
 struct HalfKeys {
   const uint8_t* panels[2];
   VF factors[2];
@@ -67,7 +72,7 @@ struct HalfKeys {
         PL_EACH(i, kSubBlock / 2) top = max(top, half_magnitudes(panels[p] + (first + i) * kVectorBytes));
       }
       const uint8_t* halves = reinterpret_cast<const uint8_t*>(&top);
-      const VF largest = low_halves(max(load_u16(halves), load_u16(halves + kVectorBytes / 2)));
+      const VF largest = Float::from_low_shorts(max(load_u16(halves), load_u16(halves + kVectorBytes / 2)));
       factors[p] = staging_factor(largest);
       store(scales + p * kLanes, largest * (1 / kStagedMax));
     }
@@ -77,8 +82,8 @@ struct HalfKeys {
     return [this, first](int i) {
       const auto panel = [&](int p) {
         const uint8_t* two = panels[p] + (first + i) * kVectorBytes;
-        return pair_shorts(round_to_short(load_halves(two), factors[p]),
-                           round_to_short(load_halves(two + kVectorBytes / 2), factors[p]));
+        return pair_shorts(round_to_short(Float::load_floats(two), factors[p]),
+                           round_to_short(Float::load_floats(two + kVectorBytes / 2), factors[p]));
       };
       return staged[first + i].set(panel(0), panel(1));
     };
@@ -88,9 +93,9 @@ struct HalfKeys {
 // The scales of a chunk's values, by position within the chunk.
 struct ValueScales {
   alignas(64) float scales[kKvChunk];   // of the staged values
-  alignas(64) float factors[kKvChunk];  // for F16: their inverses
-  // For Q8_0, a position's scale comes from the largest of its blocks' scales. These are each block's as a fraction of
-  // that, in units of 1 / kStagedMax, and paired by entry.
+  alignas(64) float factors[kKvChunk];  // for floats: their inverses
+  // If they are quantized, a position's scale comes from the largest of its blocks' scales. These are each block's as a
+  // fraction of that, in units of 1 / kStagedMax, and paired by entry.
   alignas(64) int32_t fractions[kMaxHeadBlocks][kKvChunk / 2];
 
   // `padded` is `seen` in whole pairs of panels. Positions beyond `seen` may hold anything, NaN too; their scale is
@@ -105,9 +110,11 @@ struct ValueStrip {
   int strip;
   const ValueScales& scales;
   TwoVectors* staged;
+
+  static PL_INLINE unsigned first_position(unsigned entry) { return entry / kLanes * kPair + entry % kLanes; }
 };
 
-struct QuantizedValues : ValueStrip {
+struct ByteValues : ValueStrip {
   PL_INLINE auto group(int first) const {
     const unsigned entry = first;
     const uint8_t* from =
@@ -122,18 +129,30 @@ struct QuantizedValues : ValueStrip {
   }
 };
 
+template <class Float>
 struct HalfValues : ValueStrip {
   PL_INLINE auto group(int first) const {
-    const unsigned position = unsigned(first) / kLanes * kPair + unsigned(first) % kLanes;  // the entry's first
+    const unsigned position = first_position(first);
     const uint8_t* from = chunk.pages[position / kPage] + values_at + (strip * kPage + position % kPage) * kVectorBytes;
     return [from, factors = scales.factors + position, to = staged + first](int i) {
       const auto rounded = [&](int at, int half) {
-        return round_to_short(load_halves(from + at * kVectorBytes + half * kVectorBytes / 2), splat(factors[at]));
+        return round_to_short(Float::load_floats(from + at * kVectorBytes + half * kVectorBytes / 2),
+                              splat(factors[at]));
       };
       return to[i].set(pair_shorts(rounded(i, 0), rounded(i + kLanes, 0)),
                        pair_shorts(rounded(i, 1), rounded(i + kLanes, 1)));
     };
   }
 };
+
+// The types other than F16 and Q8_0 have no micro-kernels of their own, which take long to compile. These functions
+// convert them first.
+
+// Two panels of keys of floats, as HalfKeys does.
+void stage_keys(const KvLayout& layout, const uint8_t* keys, float* scales, TwoVectors* staged,
+                PagePrefetcher& prefetcher);
+// Two panels of narrow keys, into two of Q8_0. Their scales stay as they are: byte_unit() goes into the query's.
+void widen_keys(const KvLayout& layout, const uint8_t* keys, uint8_t* widened);
+void stage_values(const KvLayout& layout, const ValueStrip& strip, Span entries);
 
 }  // namespace pl::PL_ISA

@@ -3,49 +3,46 @@
 namespace pl::PL_ISA {
 namespace {
 
-// The two types of row. Each gives the largest magnitude among some elements, NaN above all, and a vector of elements
+// The two kinds of row. Each gives the largest magnitude among some elements, NaN above all, and a vector of elements
 // times a factor, rounded.
 
+template <class Float>
 struct HalfRow {
   static PL_INLINE float largest(const uint8_t* row, Span elements) {
     VS top = {};
     for (int i = elements.begin; i < elements.end; i += kPair) top = max(top, half_magnitudes(row + 2 * i));
-    return from_bits(reduce_max(VI(low_halves(max(VU(top) >> 16, VU(top) & 0xffff)))));
+    return from_bits(reduce_max(VI(Float::from_low_shorts(max(VU(top) >> 16, VU(top) & 0xffff)))));
   }
   static PL_INLINE VU rounded(const uint8_t* row, int element, VF factor) {
-    return round_to_short(load_halves(row + 2 * element), factor);
+    return round_to_short(Float::load_floats(row + 2 * element), factor);
   }
 };
 
+template <class Type>
 struct QuantizedRow {
+  static constexpr int kBlockBytes = Type::kCodec.block_bytes();
+  static constexpr float kByteUnit = Type::kCodec.byte_unit();
+
   static PL_INLINE float largest(const uint8_t* row, Span elements) {
     constexpr float kLargestByte = 128;
     uint32_t top = 0;
     for (int block = elements.begin / kSubBlock; block < elements.end / kSubBlock; block++) {
-      top = max(top, load<uint16_t>(row + block * kQ8BlockBytes) & 0x7fffu);
+      top = max(top, load<uint16_t>(row + block * kBlockBytes) & 0x7fffu);
     }
-    return low_halves(top + VU{})[0] * kLargestByte;
+    return low_halves(top + VU{})[0] * (kLargestByte * kByteUnit);
   }
   static PL_INLINE VU rounded(const uint8_t* row, unsigned element, VF factor) {
-    const uint8_t* const block = row + element / kSubBlock * kQ8BlockBytes;
+    const uint8_t* const block = row + element / kSubBlock * kBlockBytes;
     const VS halves = load<uint16_t>(block) + VS{};
-    const VI bytes = VI(load_u8(block + sizeof(uint16_t) + element % kSubBlock) << 24) >> 24;
-    return round_to_short(to_float(bytes), load_halves(&halves) * factor);
+    const VI bytes = Type::bytes(block + kScaleBytes, element % kSubBlock);
+    return round_to_short(to_float(bytes), load_halves(&halves) * (factor * kByteUnit));
   }
 };
 
-// Stands for the rows that pad a list, in either type.
+// Stands for the rows that pad a list, in any type.
 alignas(64) constexpr uint8_t kZeroRow[sizeof(uint16_t) * 2 * PL_MAX_LATENT_SIZE] = {};
 
 }  // namespace
-
-void encode_row(const RowLayout& layout, const float* values, uint8_t* row) {
-  constexpr int kMostBlocks = kSuperblock / kSubBlock;  // that encode_blocks() takes at once
-  for (int block = 0; block < layout.size() / kSubBlock; block += kMostBlocks) {
-    const int blocks = min(kMostBlocks, layout.size() / kSubBlock - block);
-    row = encode_blocks(layout.quantized, values + block * kSubBlock, blocks, row);
-  }
-}
 
 size_t StagedRows::bytes(const RowLayout& layout) {
   const size_t keys = kRowChunk * (kRowParts * (sizeof(float) + sizeof(uint32_t)) + layout.size() * sizeof(int16_t));
@@ -71,7 +68,7 @@ void StagedRows::stage_two(int index, const uint8_t* first, const uint8_t* secon
     PL_EACH(r, 2) {
       const float largest = Row::largest(rows[r], elements);
       scales_[part * kRowChunk + index + r] = largest * (1 / kStagedMax);
-      factors[r] = splat(largest > 0 ? kStagedMax / largest : 0);
+      factors[r] = splat(staging_factor(largest));
     }
     for (int strip = elements.begin / kPair; strip < elements.end / kPair; strip++) {
       VU shorts[2][2];
@@ -87,13 +84,11 @@ void StagedRows::stage_two(int index, const uint8_t* first, const uint8_t* secon
 void StagedRows::stage(const RowList& list) {
   count_ = round_up(list.count, kRowTile);
   const auto row = [&](int index) { return index < list.count ? list.rows[index] : kZeroRow; };
-  for (int index = 0; index < count_; index += 2) {
-    if (layout_.quantized) {
-      stage_two<QuantizedRow>(index, row(index), row(index + 1));
-    } else {
-      stage_two<HalfRow>(index, row(index), row(index + 1));
-    }
-  }
+  KvCodecs::visit(layout_.codec.type, [&](auto type) {
+    using Type = decltype(type);
+    using Row = std::conditional_t<Type::kCodec.quantized(), QuantizedRow<Type>, HalfRow<Type>>;
+    for (int index = 0; index < count_; index += 2) stage_two<Row>(index, row(index), row(index + 1));
+  });
   if (kUseWinograd) sum_cross_terms();
 }
 

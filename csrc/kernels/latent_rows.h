@@ -1,6 +1,6 @@
 // Cached rows that all heads share, and their conversion to the 16-bit integers that attention multiplies.
 //
-// A row is stored as in a GGUF tensor, as F16 or Q8_0, and stands alone: any list of rows can be gathered. All of it
+// A row is stored as in a GGUF tensor, in any KV type, and stands alone: any list of rows can be gathered. All of it
 // is a key, and its first part is also the value. The two parts are converted with a scale each, since in DeepSeek's
 // models the rotated part can be a hundred times as large as the other.
 #pragma once
@@ -19,17 +19,19 @@ constexpr int kRowTile = kLanes == 16 ? 8 : 4;
 constexpr int kRowParts = 2;
 
 struct RowLayout {
-  bool quantized;  // Q8_0, else F16
+  KvCodec codec;
   int value_size;  // either may be 0, and both are multiples of kSubBlock
   int rest_size;
 
   int size() const { return value_size + rest_size; }
   Span part(int index) const { return index == 0 ? Span{0, value_size} : Span{value_size, size()}; }
-  size_t bytes() const { return quantized ? size() / kSubBlock * kQ8BlockBytes : size() * sizeof(uint16_t); }
+  size_t bytes() const { return codec.row_bytes(size()); }
 };
 
 // `values` has layout.size() floats.
-void encode_row(const RowLayout& layout, const float* values, uint8_t* row);
+inline void encode_row(const RowLayout& layout, const float* values, uint8_t* row) {
+  encode_row(layout.codec, values, layout.size(), row);
+}
 
 struct RowList {
   const uint8_t* rows[kRowChunk];

@@ -64,9 +64,10 @@ void quantize_to_shorts(const float* head, int size, float factor, Query& query)
 
 }  // namespace
 
-void quantize_query(const KvLayout& layout, const float* head, float factor, Query& query) {
-  if (layout.quantized_keys()) {
-    quantize_to_bytes(head, layout.key_blocks, factor, query);
+void quantize_query(const KvLayout& layout, float* head, float factor, Query& query) {
+  if (layout.keys.narrow()) mix_blocks(head, layout.key_size());
+  if (layout.keys.quantized()) {
+    quantize_to_bytes(head, layout.key_blocks, factor * layout.keys.byte_unit(), query);
   } else {
     quantize_to_shorts(head, layout.key_size(), factor, query);
   }

@@ -46,7 +46,7 @@ AttentionPhase::AttentionPhase(Step& step, const OrdinaryAttention& kind, int la
       sizes_(sizes_of(layer_)),
       plan_(sizes_, step.node_place(), step.shared.segments, step.live_segments, shared_.max_partials,
             mine_.segment_plans),
-      tree_(step, sizes_, plan_, layout_.value_size(), shared_.partials, mine_.states),
+      tree_(step, sizes_, plan_, layout_.values, layout_.value_size(), shared_.partials, mine_.states),
       choice_(step, kind, layer_index, stamp) {
   PL_CHECK(plan_.partials() <= shared_.max_partials);
 }

@@ -49,7 +49,7 @@ void BlockChoice::store_key(int row, int kv_head) const {
   alignas(64) float key[PL_MAX_HEAD_SIZE] = {};
   uint8_t halves[PL_MAX_HEAD_SIZE * sizeof(uint16_t)];
   normalize_and_rotate(row, shared_.index_k[row], indexer_.k_norm, key);
-  encode_blocks(false, key, ceil_div(indexer_.head_size, kSubBlock), halves);
+  encode_row(kv::F16::kCodec, key, round_up(indexer_.head_size, kSubBlock), halves);
   const int position = step_.position_of(row);
   write_index_slice(slice(step_.segment_of(row), position, kv_head), slice_size_, position % kPage,
                     halves + kv_head * slice_size_ * sizeof(uint16_t));

@@ -15,7 +15,7 @@ struct CompressedAttention::Pages {
   CompressorArrays compressor, index_compressor;
 
   Pages(const pl_compressed_attention& layer, const pl_limits& limits)
-      : window{{quantizes_rows(limits), layer.head_size, 0}},
+      : window{{row_codec(limits), layer.head_size, 0}},
         compressor(layer.compressor, window.layout, layer.ratio, window.end(), 0),
         index_compressor(layer.index_compressor, index_layout(layer.indexer), layer.ratio, compressor.entries.end(),
                          compressor.summaries.end()) {}

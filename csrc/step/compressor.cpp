@@ -9,7 +9,7 @@ CompressorArrays::CompressorArrays(const pl_compressor& compressor, const RowLay
                                    size_t window_offset, size_t full_offset)
     : entries{{}, 1, window_offset}, summaries{{}, 1, full_offset} {
   if (!compressor.values) return;
-  entries.layout = {false, 0, 2 * compressor.values->rows};
+  entries.layout = {kv::F16::kCodec, 0, 2 * compressor.values->rows};
   summaries.layout = summary;
   summaries.ratio = ratio;
 }
@@ -27,7 +27,7 @@ void Compressor::store(int row) const {
   if (!compressor_.values) return;
   const Segment& segment = step_.segment_of(row);
   const int position = step_.position_of(row);
-  const RowLayout half = {false, 0, compressor_.values->rows};
+  const RowLayout half = {kv::F16::kCodec, 0, compressor_.values->rows};
   uint8_t* const entry = entries_.row(segment, position);
   encode_row(half, rows_.values[row], entry);
   encode_row(half, rows_.scores[row], entry + half.bytes());

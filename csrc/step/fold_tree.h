@@ -10,11 +10,12 @@ namespace pl::PL_ISA {
 class FoldTree {
  public:
   // `partials` is shared. `levels` is this worker's room for the states of a pass, at each level above the chunks.
-  FoldTree(Step& step, const AttentionSizes& sizes, const AttentionPlan& plan, int value_size, uint8_t* partials,
-           uint8_t* const* levels)
+  FoldTree(Step& step, const AttentionSizes& sizes, const AttentionPlan& plan, KvCodec values, int value_size,
+           uint8_t* partials, uint8_t* const* levels)
       : step_(step),
         sizes_(sizes),
         plan_(plan),
+        mixed_(values.narrow()),
         dimensions_{0, value_size},
         partials_{partials, OnlineSoftmax::bytes(value_size)},
         levels_(levels) {}
@@ -46,7 +47,7 @@ class FoldTree {
       attend_chunk(chunk, plan.level == 0 ? plan_.next_piece(plan, chunk) : chunk + 1, into);
     });
     for (int i = 0; !plan.split() && i < rows; i++) {
-      finish(plan, item.kv_head, item.rows.begin + i, states[i], dimensions_);
+      finish(plan, item.kv_head, item.rows.begin + i, unmixed(states[i], dimensions_), dimensions_);
     }
   }
 
@@ -79,6 +80,11 @@ class FoldTree {
  private:
   States of_level(int level) const { return {levels_[level - 1], partials_.stride}; }
 
+  const OnlineSoftmax& unmixed(OnlineSoftmax& state, Span dimensions) const {
+    if (mixed_) mix_blocks(state.values() + dimensions.begin, dimensions.size());
+    return state;
+  }
+
   template <class Finish>
   void fold_rows(const SegmentPlan& plan, int kv_head, Span rows, Span dimensions, Finish finish) const {
     const int64_t bytes = int64_t(rows.size()) * plan.pieces.size() * OnlineSoftmax::bytes(dimensions.size());
@@ -92,7 +98,8 @@ class FoldTree {
       const States part = partials_.from(plan.partial(kv_head, piece, rows.begin));
       for (int i = 0; i < rows.size(); i++) into[i].fold(part[i], dimensions);
     });
-    for (int i = 0; i < rows.size(); i++) finish(plan, kv_head, rows.begin + i, states[i], dimensions);
+    for (int i = 0; i < rows.size(); i++)
+      finish(plan, kv_head, rows.begin + i, unmixed(states[i], dimensions), dimensions);
   }
 
   // Computes the part of the tree that covers `positions`, all within one piece of `level`. leaf(index, states) folds
@@ -118,6 +125,7 @@ class FoldTree {
   Step& step_;
   const AttentionSizes& sizes_;
   const AttentionPlan& plan_;
+  const bool mixed_;  // the values are stored so (kv_codecs.h)
   const Span dimensions_;
   const States partials_;
   uint8_t* const* const levels_;

@@ -11,7 +11,9 @@
 namespace pl::PL_ISA {
 
 // Always F16: an error in a key would swap whole rows.
-inline RowLayout index_layout(const pl_indexer& indexer) { return {false, 0, indexer.q ? indexer.head_size : 0}; }
+inline RowLayout index_layout(const pl_indexer& indexer) {
+  return {kv::F16::kCodec, 0, indexer.q ? indexer.head_size : 0};
+}
 
 // The phases and their scratch memory, for all layers of a kind.
 class IndexPhase {

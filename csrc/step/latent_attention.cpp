@@ -131,7 +131,7 @@ LatentAttention::LatentAttention(const pl_model& model, const pl_limits& limits,
 }
 
 LatentAttention::Page LatentAttention::page_of(const pl_latent_attention& layer) const {
-  const RowArray latents = {{quantizes_rows(limits_), layer.latent_size, round_up(layer.rotated_size, kSubBlock)}};
+  const RowArray latents = {{row_codec(limits_), layer.latent_size, round_up(layer.rotated_size, kSubBlock)}};
   return {latents, {index_layout(layer.indexer), 1, latents.end()}};
 }
 

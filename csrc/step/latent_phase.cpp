@@ -33,7 +33,7 @@ class LatentPhase::Run {
         sizes_(plan_sizes(layer, step.model.panel_rows)),
         plan_(sizes_, step.node_place(), step.shared.segments, step.live_segments, phase.max_partials_,
               mine_.segment_plans),
-        tree_(step, sizes_, plan_, layout_.value_size, phase.partials_, mine_.states),
+        tree_(step, sizes_, plan_, layout_.codec, layout_.value_size, phase.partials_, mine_.states),
         staged_(layout_, mine_.staged),
         queries_(layout_, mine_.queries) {
     PL_CHECK(plan_.partials() <= phase.max_partials_);
@@ -100,6 +100,7 @@ class LatentPhase::Run {
       mine_.visible[i] = sizes_.visible(segment.position + token);
       if (step_.worker.rehearsal) continue;
       const float factor = source_.load_query(segment.row + token, (pass.rows.begin + i) % heads_, query);
+      if (layout_.codec.narrow()) mix_blocks(query, layout_.size());
       queries_.set(i, query, factor * kLog2E);
     }
     step_.count(PL_PHASE_ATTENTION, 0, 0, pass.rows.size() * layout_.size() * sizeof(float));

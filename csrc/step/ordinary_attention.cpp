@@ -10,8 +10,8 @@ namespace pl::PL_ISA {
 
 OrdinaryAttention::OrdinaryAttention(const pl_model& model, const pl_limits& limits, int workers)
     : limits_(limits),
-      key_format_(find_format(limits.key_type)),
-      value_format_(find_format(limits.value_type)),
+      key_codec_(KvCodecs::find(limits.key_type)),
+      value_codec_(KvCodecs::find(limits.value_type)),
       own_(workers) {
   each_layer_of(model, PL_ORDINARY_ATTENTION, [&](const pl_layer& whole_layer) {
     const pl_attention& layer = whole_layer.attention;
@@ -41,7 +41,7 @@ void OrdinaryAttention::cover_indexer(const pl_block_indexer& indexer) {
 // ---- KV pages ----
 
 KvLayout OrdinaryAttention::layout_of(const pl_attention& layer) const {
-  return {key_format_, value_format_, ceil_div(layer.head_size, kSubBlock), ceil_div(layer.value_size, kSubBlock)};
+  return {key_codec_, value_codec_, ceil_div(layer.head_size, kSubBlock), ceil_div(layer.value_size, kSubBlock)};
 }
 
 KvShare OrdinaryAttention::kv_share(const pl_layer& layer, int pool) const {

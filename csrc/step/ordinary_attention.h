@@ -67,8 +67,7 @@ class OrdinaryAttention final : public AttentionKind {
   void project_qkv(Step& step, int layer_index) const;
 
   const pl_limits limits_;
-  const Format* const key_format_;
-  const Format* const value_format_;
+  const KvCodec key_codec_, value_codec_;
   Extents extents_;
   bool results_replace_queries_ = true;
   Shared shared_ = {};

@@ -8,7 +8,7 @@
 namespace pl::PL_ISA {
 
 // Such a row is a key first of all, and has the keys' type.
-inline bool quantizes_rows(const pl_limits& limits) { return find_format(limits.key_type)->input != kFloatInput; }
+inline KvCodec row_codec(const pl_limits& limits) { return KvCodecs::find(limits.key_type); }
 
 // One array of rows within a layer's part of a page. A row stands for `ratio` positions, a power of two, and lies in
 // the page of the last of them.

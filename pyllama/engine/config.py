@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from pyllama.errors import ConfigError
 from pyllama.models.overrides import Overrides
+from pyllama.native.limits import KV_TYPES
 
-KV_TYPES = ("f16", "q8_0")
 NUMA_MODES = ("distribute", "isolate", "numactl")
 MAX_PARALLEL = 256
 MAX_BATCH = 65536
@@ -77,7 +77,7 @@ class EngineConfig:
             raise ConfigError("--cache-disk-path is empty; name a folder")
         for kind in (self.cache_type_k, self.cache_type_v):
             if kind not in KV_TYPES:
-                raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {' or '.join(KV_TYPES)}")
+                raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {', '.join(KV_TYPES)}")
         if self.numa is not None and self.numa not in NUMA_MODES:
             raise ConfigError(f"numa must be {' or '.join(NUMA_MODES)}, not {self.numa!r}")
         for name in ("cpus", "cpus_batch"):

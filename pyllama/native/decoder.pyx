@@ -5,6 +5,8 @@ from libcpp.vector cimport vector
 
 import numpy as np
 
+from pyllama.native.limits import KV_TYPES
+
 from pyllama.native.api cimport *
 from pyllama.native.model cimport Model
 from pyllama.native.runtime cimport Flag
@@ -17,7 +19,6 @@ PHASES = (
 )
 STATE_LOG = PL_STATE_LOG
 TALLIES = ("busy_ns", "wait_ns", "bytes", "operations", "barriers", "cost")
-KV_TYPES = {"f16": 1, "q8_0": 8}
 
 
 cdef pl_limits checked(limits) except *:

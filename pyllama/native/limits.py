@@ -5,6 +5,8 @@ from dataclasses import dataclass
 FULL, WINDOW = 0, 1  # the two pools of KV pages
 STATE = 2  # the buffers of recurrent state, which are counted and handed out as a third kind of page
 DECODE, PREFILL = 0, 1  # the two teams of workers
+# GGUF's numbers for the types of csrc/kernels/kv_codecs.h.
+KV_TYPES = {"f16": 1, "bf16": 30, "q8_0": 8, "q6_0": 133, "q5_0": 6, "q4_0": 2}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,8 @@ TESTS = {
         "token_by_token and afmoe",
         "quantized_weights and qwen3next and q8_0",
     ],
-    "tests/native/test_same_bits.py": ["step35 and 5-37", "nodes and 2-5 and step35", "leftovers"],
+    "tests/native/test_same_bits.py": ["step35 and 5-37", "nodes and 2-5 and step35", "leftovers and not bf16"],
+    "tests/native/test_kv_types.py": ["stored", "ordinary", "latent and q5_0-q6_0"],
 }
 
 pytestmark = pytest.mark.timeout(1800)

@@ -129,7 +129,7 @@ def test_long_windows_and_odd_heads_against_numpy(tmp_path, isa, sizes, kv, tole
     assert abs(logits_of(path, TOKENS, isa=isa, kv=kv, chunk=200) - expected)[256:].mean() <= tolerance
 
 
-@pytest.mark.parametrize("kv", ["f16", "q8_0"])
+@pytest.mark.parametrize("kv", ["f16", "q8_0", "bf16", "q5_0"])
 @pytest.mark.parametrize("name", ["step35", "glm-dsa", "deepseek4"])
 def test_leftovers_in_a_page_are_never_read(run, tiny_file, isa, name, kv):
     decoder = make_decoder(tiny_file(name, Q.Q4_0), isa=isa, kv=kv)

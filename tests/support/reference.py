@@ -51,6 +51,11 @@ def _layers(spec, layers, x, tokens):
     return x
 
 
+def as_cached(x, value=False):
+    """Keys, values or shared rows, as they come out of the KV cache. The tests of its types put their rounding here."""
+    return x
+
+
 def _connection_logits(spec, connection, streams):
     """For the block's input, for its output, and for the streams in each other."""
     n, count = streams.shape[:2]
@@ -155,7 +160,7 @@ def _attention(a, u, epsilon):
     q = _rotated_heads(a, q, a.q_norm, epsilon)
     k = _rotated_heads(a, _project(a.k, u), a.k_norm, epsilon)
     v = _project(a.v, u).reshape(n, -1, a.value_size)
-    k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (k, v))
+    k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (as_cached(k), as_cached(v, value=True)))
     scores = a.score_scale * q.transpose(1, 0, 2) @ k.transpose(1, 2, 0)  # (heads, queries, keys)
     age = np.arange(n)[:, None] - np.arange(n)
     seen = (age >= 0) & (age < (a.window or n))
@@ -176,9 +181,9 @@ class _LatentAttention:
         z = _norm(_project(a.compress_q, u), a.q_norm, epsilon) if a.compress_q else u
         q_plain, q_rotated = np.split(_project(a.q, z).reshape(n, a.heads, -1), [a.plain_size], -1)
         latent, k_rotated = np.split(_project(a.kv, u), [a.latent_size], -1)
-        latent = _norm(latent, a.kv_norm, epsilon)
+        latent = as_cached(_norm(latent, a.kv_norm, epsilon))
         scores = q_plain.swapaxes(0, 1) @ (latent @ _matrix(a.keys)).swapaxes(1, 2)  # (heads, queries, keys)
-        scores += _rotate(q_rotated, a.rope).swapaxes(0, 1) @ _rotate(k_rotated[:, None], a.rope)[:, 0].T
+        scores += _rotate(q_rotated, a.rope).swapaxes(0, 1) @ as_cached(_rotate(k_rotated[:, None], a.rope)[:, 0]).T
         scores *= a.score_scale * (1 + a.temperature * np.log1p(np.arange(n) // a.temperature_length))[:, None]
         seen = np.tri(n, dtype=bool)
         if a.indexer:
@@ -232,6 +237,7 @@ def _compressed_attention(a, u, epsilon):
             ratings = _ratings(a.indexer, u, z, _summaries(a, a.index_compressor, u, epsilon), last=True)
             complete &= _ranks(np.where(complete, ratings, -np.inf)) < a.chosen
         rows, seen = np.concatenate([rows, summaries]), np.concatenate([seen, complete], axis=1)
+    rows = as_cached(rows)
     scores = np.where(seen[:, None], a.score_scale * q @ rows.T, -np.inf)  # (queries, heads, rows)
     o = _rotate(_softmax(scores, _vector(a.sinks)[:, None] if a.sinks else -np.inf) @ rows, a.rope, -1, last=True)
     groups = _project(a.group_output, o.reshape(n, a.group_output.experts, -1).swapaxes(0, 1))

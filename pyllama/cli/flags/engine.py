@@ -19,7 +19,7 @@ from pyllama.modelfile import ModelFile, preview_model, resolve_model
 
 _MAX_CPUS = 1 << 14
 _KV_TYPE = choice(*KV_TYPES)
-_KV_NAMES = " or ".join(KV_TYPES)
+_KV_NAMES = ", ".join(KV_TYPES)
 _LOAD_MODES = {
     "auto": EngineConfig(),
     "none": EngineConfig(mmap=False),
@@ -117,8 +117,8 @@ ENGINE = [
     Flag("-kvu --kv-unified", nothing("-kvu"), "one KV cache for all requests, as is always so"),
     Flag("-ub --ubatch-size N", engine.ubatch, "tokens in one step", integer(1, MAX_BATCH)),
     Flag("-b --batch-size N", engine.batch, "an upper bound on -ub", integer(1)),
-    Flag("-ctk --cache-type-k TYPE", engine.cache_type_k, f"keys as {_KV_NAMES}", _KV_TYPE),
-    Flag("-ctv --cache-type-v TYPE", engine.cache_type_v, f"values as {_KV_NAMES}", _KV_TYPE),
+    Flag("-ctk --cache-type-k TYPE", engine.cache_type_k, f"the type of cached keys: {_KV_NAMES}", _KV_TYPE),
+    Flag("-ctv --cache-type-v TYPE", engine.cache_type_v, "the same for values", _KV_TYPE),
     Flag("-cram --cache-ram MIB", engine.cache_ram,
          "KV kept for later requests; 0: none, -1: all that fits (default: from the free memory)", integer(-1)),
     Flag("--cache-disk-path DIR", engine.cache_disk_path,

@@ -140,7 +140,7 @@ def test_neutral_values_and_optional_words_leave_the_next_flag_alone(line):
         ("-dr ai/model", "-dr cannot"),
         ("-dr -c 5", "-dr cannot"),
         ("--n-gpu-layer 9", "did you mean --n-gpu-layers?"),
-        ("-ctk q4_0", "-ctk takes f16 or q8_0"),
+        ("-ctk iq4_nl", "-ctk takes f16 or bf16 or q8_0 or q6_0 or q5_0 or q4_0"),
         ("--top-p 7", "--top-p: top_p must be a number from 0 to 1"),
         ("--mirostat 3", "must be 0, 1 or 2"),
         ("--samplers top_k;best", "'best'"),

@@ -69,6 +69,11 @@ def state(engine):
         ("glm-dsa-shared", "q8_0"),
         ("deepseek4", "q8_0"),
         ("qwen35moe", "q8_0"),
+        ("step35", "q4_0"),
+        ("minimax-m3", "q6_0"),
+        ("mimo2", "bf16"),
+        ("deepseek4", "q5_0"),
+        ("qwen35moe", "q4_0"),
     ],
 )
 def test_a_conversation_goes_on_after_a_restart_with_the_same_bits(tiny_file, tmp_path, name, kv):
