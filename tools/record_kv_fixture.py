@@ -8,7 +8,7 @@ import ctypes
 
 import numpy as np
 
-from tests.support.kv_types import NUMBERS, Q6_0_RECORD, mixed
+from tests.support.kv_types import Q6_0_RECORD, stored_numbers
 
 
 class _InitParams(ctypes.Structure):
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("library")
     library = ctypes.CDLL(parser.parse_args().library)
     library.ggml_init(_InitParams(1024, None, False))  # fills its table of fp16 numbers
-    numbers = mixed(NUMBERS)
+    numbers = stored_numbers("q6_0")
     stored, read = np.zeros((len(numbers), 26), np.uint8), np.zeros_like(numbers)
     library.quantize_row_q6_0(numbers.ctypes, stored.ctypes, ctypes.c_int64(numbers.size))
     library.dequantize_row_q6_0(stored.ctypes, read.ctypes, ctypes.c_int64(numbers.size))

@@ -70,7 +70,22 @@ PL_INLINE void copy_masked(uint8_t* to, const uint8_t* from, int bytes, uint32_t
 
 }  // namespace
 
-void store_position(const KvLayout& layout, uint8_t* page, int slot, const float* key, const float* value) {
+void mix_across_blocks(float* head, int blocks) {
+  const int run = blocks & -blocks, size = blocks * kSubBlock;
+  for (int apart = kSubBlock; apart < run * kSubBlock; apart *= 2) {
+    for (int i = 0; i < size; i += kLanes) {
+      if (i & apart) continue;
+      const VF a = load<VF>(head + i), b = load<VF>(head + i + apart);
+      store(head + i, a + b);
+      store(head + i + apart, a - b);
+    }
+  }
+  const float factor = 1 / __builtin_sqrtf(run);
+  for (int i = 0; i < size; i += kLanes) store(head + i, load<VF>(head + i) * factor);
+}
+
+void store_position(const KvLayout& layout, uint8_t* page, int slot, float* key, const float* value) {
+  if (layout.keys.narrow()) mix_across_blocks(key, layout.key_blocks);
   uint8_t row[4 * PL_MAX_HEAD_SIZE];
   encode_row(layout.values, value, layout.value_size(), encode_row(layout.keys, key, layout.key_size(), row));
   write_position(layout, page, slot, row);

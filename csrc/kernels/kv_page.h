@@ -40,8 +40,12 @@ struct KvLayout {
   size_t value_scales_at() const { return key_bytes() + size_t(value_blocks) * values.level_bytes() * kPage; }
 };
 
-// Both have their padded size.
-void store_position(const KvLayout& layout, uint8_t* page, int slot, const float* key, const float* value);
+// Narrow keys, and the queries that meet them, are also mixed across their blocks, in runs of the largest power of two
+// that divides `blocks`. A key's large dimensions and a query's tend to share a block, which multiplies its error.
+void mix_across_blocks(float* head, int blocks);
+
+// Both have their padded size. The key may be overwritten.
+void store_position(const KvLayout& layout, uint8_t* page, int slot, float* key, const float* value);
 
 // Moves one position between a page and `row`, which is its key and then its value as rows of a GGUF tensor.
 void read_position(const KvLayout& layout, const uint8_t* page, int slot, uint8_t* row);

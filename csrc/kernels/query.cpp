@@ -65,7 +65,10 @@ void quantize_to_shorts(const float* head, int size, float factor, Query& query)
 }  // namespace
 
 void quantize_query(const KvLayout& layout, float* head, float factor, Query& query) {
-  if (layout.keys.narrow()) mix_blocks(head, layout.key_size());
+  if (layout.keys.narrow()) {
+    mix_across_blocks(head, layout.key_blocks);
+    mix_blocks(head, layout.key_size());
+  }
   if (layout.keys.quantized()) {
     quantize_to_bytes(head, layout.key_blocks, factor * layout.keys.byte_unit(), query);
   } else {

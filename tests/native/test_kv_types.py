@@ -10,7 +10,7 @@ from pyllama.models import describe
 from pyllama.native.limits import FULL, KV_TYPES
 from tests.support import reference
 from tests.support.engine import logits_of, make_decoder
-from tests.support.kv_types import NARROW, NUMBERS, Q6_0_RECORD, gguf_bytes, mixed, q6_0_levels, rounded
+from tests.support.kv_types import NARROW, NUMBERS, Q6_0_RECORD, gguf_bytes, q6_0_levels, rounded, stored_numbers
 from tests.support.tiny_case import WIDTH, head_keys
 from tests.support.tiny_models import CASES, VOCABULARY, write_model
 
@@ -36,15 +36,14 @@ def stored_blocks(tmp_path_factory):
         decoder = make_decoder(path, isa=isa, kv=kind, tokens=1)
         decoder.step([([5], 0, 1, TABLES)], 0)
         by_head = np.frombuffer(decoder.read_page(FULL, 0, 0, 1), np.uint8).reshape(4, 2, -1)
-        return by_head.swapaxes(0, 1).reshape(2, len(NUMBERS), -1)
+        return by_head.swapaxes(0, 1).reshape(2 * NUMBERS.size // 32, -1)
 
     return read
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KV_TYPES if kind != "q6_0"])
 def test_stored_bytes_are_the_gguf_packages(stored_blocks, isa, kind):
-    for blocks in stored_blocks(isa, kind):
-        np.testing.assert_array_equal(blocks, gguf_bytes(kind, mixed(NUMBERS) if kind in NARROW else NUMBERS))
+    np.testing.assert_array_equal(stored_blocks(isa, kind), gguf_bytes(kind, stored_numbers(kind)))
 
 
 def test_stored_levels_of_q6_0_are_ik_llama_cpps(stored_blocks, isa):
@@ -52,12 +51,12 @@ def test_stored_levels_of_q6_0_are_ik_llama_cpps(stored_blocks, isa):
     with np.load(Q6_0_RECORD) as record:
         stored, read = record["stored"], record["read"]
     their_scales = stored[:, :2].copy().view(np.float16).astype(np.float32)
-    scales, levels = q6_0_levels(mixed(NUMBERS))
+    scales, levels = q6_0_levels(stored_numbers("q6_0"))
     np.testing.assert_array_equal(their_scales * levels, read)
     np.testing.assert_allclose(scales, their_scales, rtol=0.02)
-    for blocks in stored_blocks(isa, "q6_0"):
-        np.testing.assert_array_equal(blocks[:, 2:], stored[:, 2:])
-        np.testing.assert_array_equal(blocks[:, :2].copy().view(np.float16), scales)
+    blocks = stored_blocks(isa, "q6_0")
+    np.testing.assert_array_equal(blocks[:, 2:], stored[:, 2:])
+    np.testing.assert_array_equal(blocks[:, :2].copy().view(np.float16), scales)
 
 
 @pytest.mark.parametrize(("number", "faulty"), [(1e-37, None), (1e9, None), (1, "k"), (1, "v")])
@@ -70,7 +69,7 @@ def test_extreme_numbers_give_finite_logits_and_a_fault_shows(tmp_path, isa, num
 # One layer each, so that a number which rounds the other way here than in NumPy changes little else.
 _DENSE = {"block_count": 1, "leading_dense_block_count": 1}
 _KINDS = {
-    "ordinary": CASES["llama"].but(head_keys(4, 2, 80) | {"block_count": 1, "attention.value_length": 48}),
+    "ordinary": CASES["llama"].but(head_keys(4, 2, 176) | {"block_count": 1, "attention.value_length": 48}),
     "chosen_blocks": CASES["minimax-m3"].but({"block_count": 1, "leading_dense_block_count": 0}),
     "latent": CASES["deepseek2"].but(_DENSE),
     "compressed": CASES["deepseek4"].but(
@@ -88,7 +87,9 @@ def model(request, tmp_path_factory):
     @functools.cache
     def expected(keys, values):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(reference, "as_cached", lambda x, value=False: rounded(values if value else keys, x))
+            patch.setattr(
+                reference, "as_cached", lambda x, part="rows": rounded(values if part == "values" else keys, x, part)
+            )
             return reference.reference_logits(describe(open_model(path)), TOKENS)
 
     return path, expected

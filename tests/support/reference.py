@@ -51,7 +51,7 @@ def _layers(spec, layers, x, tokens):
     return x
 
 
-def as_cached(x, value=False):
+def as_cached(x, part="rows"):
     """Keys, values or shared rows, as they come out of the KV cache. The tests of its types put their rounding here."""
     return x
 
@@ -160,7 +160,7 @@ def _attention(a, u, epsilon):
     q = _rotated_heads(a, q, a.q_norm, epsilon)
     k = _rotated_heads(a, _project(a.k, u), a.k_norm, epsilon)
     v = _project(a.v, u).reshape(n, -1, a.value_size)
-    k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (as_cached(k), as_cached(v, value=True)))
+    k, v = (np.repeat(x, a.heads // a.kv_heads, axis=1) for x in (as_cached(k, "keys"), as_cached(v, "values")))
     scores = a.score_scale * q.transpose(1, 0, 2) @ k.transpose(1, 2, 0)  # (heads, queries, keys)
     age = np.arange(n)[:, None] - np.arange(n)
     seen = (age >= 0) & (age < (a.window or n))
