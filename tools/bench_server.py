@@ -31,6 +31,7 @@ from statistics import median
 from typing import Any
 
 from pyllama.cli import bench
+from pyllama.cli.flags.bench import Benchmark, Test
 from pyllama.engine.config import EngineConfig
 from pyllama.modelfile import open_model
 from tools.server_client import Server, serve
@@ -58,9 +59,9 @@ def random_prompt(seed: int, length: int) -> list[int]:
 def reply(args: argparse.Namespace, server: Server) -> Iterator[Row]:
     """Both copies stay loaded: a virtual machine runs slowly for seconds after gigabytes were freed."""
     config = EngineConfig(parallel=1, threads=args.t, cache_type_k=args.kv, cache_type_v=args.kv)
-    tests, settings = [bench.Test(0, args.n, 0)] * args.rounds, bench.Benchmark(repetitions=1)
+    tests, settings = [Test(0, args.n, 0)] * args.rounds, Benchmark(repetitions=1)
     served, bare = [], []
-    for seed, row in enumerate(bench.measure(open_model(args.model), config, tests, settings)):
+    for seed, row in enumerate(bench.measure(open_model(args.model), [(config, tests)], settings)):
         bare.append(row["avg_ts"])
         served.append(server.complete(random_prompt(seed, 1), args.n + 1, ignore_eos=True, seed=seed).speed)
     yield f"tg{args.n}, `pyllama bench`", "tokens/s", bare

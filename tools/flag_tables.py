@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from pyllama.cli import perplexity
 from pyllama.cli.chat import CONVERSATION, ORDERS
 from pyllama.cli.cluster import CLUSTER
+from pyllama.cli.flags import bench
 from pyllama.cli.flags.table import Flag, Groups
 from pyllama.cli.serve import COMMAND
 
@@ -22,9 +24,16 @@ def updated(page: str) -> str:
         "variables": _table("Variable", "Flag", irregular),
         "cluster": _flags(CLUSTER),
         "chat": _flags(CONVERSATION),
+        "bench": _flags(_own(bench.COMMAND.groups)),
+        "perplexity": _flags(_own(perplexity.COMMAND.groups)),
         "commands": _table("Command", "Meaning", [(f"`{name}`", _text(text)) for name, text in ORDERS.items()]),
     }
     return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- end -->", lambda m: f"<!-- {m[1]} -->\n{parts[m[1]]}\n<!-- end -->", page)
+
+
+def _own(groups: Groups) -> list[Flag]:
+    """Those that the server's tables do not describe."""
+    return [flag for flags in groups.values() for flag in flags if COMMAND.known.get(flag.spellings[0]) != flag]
 
 
 def _flags(flags: Sequence[Flag]) -> str:

@@ -1,16 +1,22 @@
 """`pyllama bench` and `pyllama perplexity` on tiny models. Speeds are not judged here."""
 
+import csv
 import json
 import math
+import os
+import weakref
 
 import numpy as np
 import pytest
 
 from pyllama.cli.main import main
+from pyllama.engine.single_sequence import SingleSequence
+from pyllama.engine.startup import loaded_model
 from pyllama.modelfile import open_model
 from pyllama.models import describe
 from pyllama.text import Tokenizer
 from tests.support.reference import reference_logits
+from tests.support.tiny_models import Q4_0, write_model
 
 
 def bench(capsys, path, flags):
@@ -28,10 +34,119 @@ def test_json_has_llama_benchs_fields_for_every_combination(tiny_file, capsys):
         assert (row["avg_ts"], row["stddev_ts"]) == pytest.approx((np.mean(rates), np.std(rates, ddof=1)))
 
 
+def cells(line):
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def test_every_model_is_measured_and_named_with_its_quantization(tiny_file, tmp_path, capsys):
+    first, second = tiny_file("llama", Q4_0), tiny_file("afmoe")
+    third = write_model("llama", tmp_path / "with,comma.gguf", metadata={"general.file_type": 15})
+    lines = bench(capsys, f"{first},{second}", f"-m {third} -p 4 -n 0 -r 1").splitlines()
+    expected = [[first.name, "Q4_0"], [second.name, "F32"], [third.name, "Q4_K_M"]]
+    assert [cells(line)[:2] for line in lines[2:]] == expected
+
+
+def test_a_faulty_last_model_shows_before_the_first_is_measured(tiny_file, capsys):
+    assert main(["bench", "-m", str(tiny_file("llama")), "-m", "absent.gguf"]) == 1
+    printed = capsys.readouterr()
+    assert "absent.gguf" in printed.err and not printed.out
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The nodes of each reading of weights. None may begin while an earlier model is in memory."""
+    nodes, earlier = [], []
+
+    class Watched(loaded_model.LoadedModel):
+        def __init__(self, *arguments, **options):
+            assert not any(reference() for reference in earlier)
+            super().__init__(*arguments, **options)
+            earlier.append(weakref.ref(self))
+            nodes.append(self.pool.nodes)
+
+    monkeypatch.setattr("pyllama.engine.startup.shared_weights.LoadedModel", Watched)
+    return nodes
+
+
+def test_lists_of_settings_take_effect_on_weights_that_are_read_once(tiny_file, capsys, monkeypatch, loads):
+    monkeypatch.setenv("PYLLAMA_PRETEND", "2x4")
+    steps, compute = [], SingleSequence.compute
+
+    def watched(sequence, tokens, outputs=1):
+        model = sequence._model
+        before = model.decoder.tallies()
+        compute(sequence, tokens, outputs)
+        if tokens:
+            workers = (model.decoder.tallies() - before).any(axis=(1, 2)).sum()
+            steps.append((len(tokens), workers, model.kv.step_tokens, sum(model.decoder.page_bytes)))
+
+    monkeypatch.setattr(SingleSequence, "compute", watched)
+    bench(capsys, tiny_file("llama"), "-p 16 -n 1 -r 1 -w 0 -t 2,5 -tb 3 -tgb 4,8 -ub 8,16 -ctk f16,q4_0")
+    pages = [3 * 2 * 64 * 2 * (64 + key_bytes) for key_bytes in (64, 18)]  # layers, heads, positions, blocks
+    assert steps == [
+        (tokens, workers, ubatch, page)
+        for team, batch_team in [(2, 3), (5, 3), (4, 8)]
+        for ubatch in (8, 16)
+        for page in pages
+        for tokens, workers in [(16, batch_team), (1, team)]
+    ]
+    assert loads == [2]
+
+
+def test_weights_are_read_again_only_for_other_nodes_or_another_model(tiny_file, capsys, monkeypatch, loads):
+    monkeypatch.setenv("PYLLAMA_PRETEND", "2x4")
+    bench(capsys, tiny_file("llama"), f"-m {tiny_file('afmoe')} -p 4 -n 0 -r 1 -t 1-3 -mmp 1")
+    assert loads == [1, 2, 1, 2]
+
+
+def test_llama_benchs_command_line_gives_its_csv(tiny_file, capsys, caplog):
+    cpu = min(os.sched_getaffinity(0))
+    flags = f"-fa 1 -ngl 0 -rtr 1 -thp -ger 0 --numa distribute -C 0x0,{1 << cpu:#x} -Cr {cpu}-{cpu} -mmp 0 -r 1"
+    printed = bench(capsys, tiny_file("llama"), f"{flags} -p 2-8*2 -p 3 -n 0 -pg 6,2 -gp 7,3 -o csv")
+    rows = list(csv.DictReader(printed.splitlines()))
+    tests = ["2 0 0", "4 0 0", "8 0 0", "3 0 0", "6 2 0", "0 3 7"]
+    assert [f"{row['n_prompt']} {row['n_gen']} {row['n_depth']}" for row in rows] == tests * 2
+    assert {(row["cpu_mask"], row["n_threads"], row["use_mmap"]) for row in rows} == {(hex(1 << cpu), "1", "0")}
+    assert float(rows[4]["avg_ts"]) == pytest.approx(8e9 / int(rows[4]["avg_ns"]))
+    assert "ignoring -fa, -ngl, -rtr, -thp (" in caplog.text
+
+
+def test_a_second_report_goes_to_stderr(tiny_file, capsys):
+    flags = "-p 0 -n 0 -pg 6,2 -d 3 -mmp 0,1 -r 1 -oe jsonl -lv 0"
+    assert main(["bench", "-m", str(tiny_file("llama")), *flags.split()]) == 0
+    printed = capsys.readouterr()
+    assert [cells(line)[-3:-1] for line in printed.out.splitlines()[2:]] == [[m, "pp6+tg2 @ d3"] for m in "01"]
+    assert [json.loads(line)["use_mmap"] for line in printed.err.splitlines()] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("-pg 512", "two numbers"),
+        ("-p 8-4", "ranges that rise"),
+        ("-p 0-8*2", "ranges that rise"),
+        ("-p 1-5000", "at most 1000"),
+        ("-t 1-100 -ub 1-100", "10000 settings"),
+        ("-embd 0,1", "embeddings are not timed"),
+        ("-ger 1", "cannot be honoured"),
+        ("--sweep -pg 4,4", "no -pg"),
+        ("--profile -o csv", "no room"),
+    ],
+)
+def test_bench_names_what_is_wrong_with_its_flags(capsys, flags, cause):
+    assert main(["bench", "-m", "absent.gguf", *flags.split()]) == 1
+    assert cause in capsys.readouterr().err
+
+
+def test_several_sweeps_are_told_apart(tiny_file, capsys):
+    lines = bench(capsys, tiny_file("llama"), "--sweep -c 16 -ub 16 -ctk f16,q5_0").splitlines()
+    assert [line.split("KV ")[1] for line in lines if line.startswith("model ")] == ["f16,f16", "q5_0,f16"]
+
+
 def test_sweep_has_a_row_for_each_depth(tiny_file, capsys):
     lines = bench(capsys, tiny_file("afmoe"), "--sweep -c 96 -ub 32").splitlines()
-    cells = [[cell.strip() for cell in line.split("|")[1:4]] for line in lines]
-    assert [cells[0], *cells[2:]] == [["PP", "TG", "N_KV"], ["32", "8", "0"], ["32", "8", "32"], ["32", "8", "64"]]
+    rows = [cells(line)[:3] for line in lines]
+    assert [rows[0], *rows[2:]] == [["PP", "TG", "N_KV"], ["32", "8", "0"], ["32", "8", "32"], ["32", "8", "64"]]
 
 
 def test_profile_counts_the_work_that_was_asked_for(tiny_file, capsys):
@@ -69,3 +184,20 @@ def test_perplexity_names_what_is_wrong_with_a_text(tiny_file, tmp_path, capsys,
     (tmp_path / "text").write_bytes(content)
     assert main(["perplexity", "-m", str(tiny_file("llama")), "-f", str(tmp_path / "text")]) == 1
     assert cause in capsys.readouterr().err
+
+
+def test_perplexity_takes_its_peers_command_lines(tiny_file, tmp_path, capsys, caplog):
+    (tmp_path / "text").write_text("some text " * 20)
+
+    def run(flags):
+        status = main(["perplexity", "-m", str(tiny_file("llama")), "-f", str(tmp_path / "text"), *flags.split()])
+        return status, *capsys.readouterr()
+
+    cpu = min(os.sched_getaffinity(0))
+    idle = "-fa -ngl 99 --seed 1337 -mla 3 -fmoe -amb 512 -ot exps=CPU -np 2 --temp 0"
+    works = f"--numa distribute -C {1 << cpu:x} -Cr {cpu}-{cpu} -t 1 -tb 1 -mmp 0 --ppl-stride 0 --chunks -1"
+    assert run(f"-c 32 {idle} {works}")[:2] == run("-c 32")[:2]
+    assert "ignoring -fa, -ngl, --seed, -mla, -fmoe, -amb, -ot, -np, --temp" in caplog.text
+    for flags, cause in [("--hellaswag", "cannot be honoured"), ("--kl-divergence", "--kl-divergence-base")]:
+        status, _, error = run(flags)
+        assert status == 1 and cause in error

@@ -12,10 +12,11 @@ from pyllama.cli.flags.drafts import DRAFTS, with_drafts
 from pyllama.cli.flags.overrides import overrides
 from pyllama.cli.flags.readers import choice, integer
 from pyllama.cli.flags.table import Flag, Flags, fields_of, nothing
-from pyllama.engine.config import KV_TYPES, MAX_BATCH, MAX_PARALLEL, NUMA_MODES, EngineConfig
+from pyllama.engine.config import MAX_BATCH, MAX_PARALLEL, NUMA_MODES, EngineConfig
 from pyllama.engine.startup.preflight import check_loadable
 from pyllama.hardware.topology import Topology
 from pyllama.modelfile import ModelFile, preview_model, resolve_model
+from pyllama.native.limits import KV_TYPES
 
 _MAX_CPUS = 1 << 14
 _KV_TYPE = choice(*KV_TYPES)
@@ -80,7 +81,7 @@ def _count(most: float = math.inf) -> Callable[[str], int | None]:
     return lambda text: max(read(text), 0) or None
 
 
-def _cpu_mask(text: str) -> frozenset[int]:
+def cpu_mask(text: str) -> frozenset[int]:
     match = re.fullmatch(rf"(?:0x)?([0-9a-f]{{1,{_MAX_CPUS // 4}}})", text.replace(",", ""), re.IGNORECASE)
     if match is None:
         raise ValueError("a hexadecimal mask, such as 0xff00")
@@ -135,9 +136,9 @@ ENGINE = [
     Flag("--numa MODE", engine.numa,
          "distribute: use all nodes, as is the default; isolate: only the one where the process "
          "starts; numactl: those that it was given", choice(*NUMA_MODES)),
-    Flag("-C --cpu-mask HEX", _parts.cpu_mask, "the CPUs that threads may take, as a mask", _cpu_mask),
+    Flag("-C --cpu-mask HEX", _parts.cpu_mask, "the CPUs that threads may take, as a mask", cpu_mask),
     Flag("-Cr --cpu-range LO-HI", _parts.cpu_range, "the same as ranges, which are added to the mask", _cpu_ranges),
-    Flag("-Cb --cpu-mask-batch HEX", _parts.cpu_mask_batch, "-C for prompts (default: as -C)", _cpu_mask),
+    Flag("-Cb --cpu-mask-batch HEX", _parts.cpu_mask_batch, "-C for prompts (default: as -C)", cpu_mask),
     Flag("-Crb --cpu-range-batch LO-HI", _parts.cpu_range_batch, "-Cr for prompts (default: as -Cr)", _cpu_ranges),
     Flag("--mmap", engine.mmap, "leave routed experts in their files if they do not fit, as is the default",
          stores=None),

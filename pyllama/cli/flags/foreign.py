@@ -160,6 +160,20 @@ REFUSED = {
     ),
 }
 
+# What llama-bench and llama-perplexity have besides.
+BENCH_IGNORED = {"they mean nothing outside llama-bench": _flags("-nopo, -rpc LIST, --progress, --print-overrides")}
+BENCH_REFUSED = {"embeddings are not timed": _flags("-embd --embeddings")}
+PERPLEXITY_IGNORED = {"the report has one form": _flags("--ppl-output-type N")}
+PERPLEXITY_REFUSED = {
+    "only whole chunks of a text are scored; lm-evaluation-harness can run tasks against pyllama serve": [
+        _unless("--ppl-stride N", "0"),
+        *_flags("""
+            --hellaswag, --hellaswag-tasks N, --winogrande, --winogrande-tasks N, --multiple-choice
+            --multiple-choice-tasks N, -bf --binary-file FILE
+        """),
+    ]
+}
+
 # Every long flag also has the variable LLAMA_ARG_ + its name.
 VARIABLES = {
     "LLAMA_API_KEY": "--api-key",

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from pyllama.errors import ConfigError
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 4 << 20
+MAX_RANGE = 1000  # numbers
 
 _ON, _OFF = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
@@ -64,6 +66,25 @@ def choice(*names: str) -> Callable[[str], str]:
 
 def comma_list(read: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     return lambda text: tuple(read(item.strip()) for item in text.split(","))
+
+
+def integer_list(low: int, high: float = math.inf) -> Callable[[str], tuple[int, ...]]:
+    """Numbers and llama-bench's ranges, between commas: 1-4 counts by one, 0-96+32 adds, 1-64*2 multiplies."""
+    read = integer(low, high)
+
+    def expanded(item: str) -> list[int]:
+        match = re.fullmatch(r"([0-9]+)-([0-9]+)(?:\+([0-9]+)|\*([0-9]+))?", item)
+        if not match:
+            return [read(item)]
+        factor, step = (int(match[4]), 0) if match[4] else (1, int(match[3] or 1))
+        numbers, last = [read(match[1])], read(match[2])
+        while numbers[-1] < numbers[-1] * factor + step <= last and len(numbers) <= MAX_RANGE:
+            numbers.append(numbers[-1] * factor + step)
+        if numbers[0] > last or numbers[-1] * factor + step <= last or len(numbers) > MAX_RANGE:
+            raise ValueError(f"ranges that rise, of at most {MAX_RANGE} numbers")
+        return numbers
+
+    return lambda text: tuple(number for numbers in comma_list(expanded)(text) for number in numbers)
 
 
 def text_file(path: str, *, secret: bool = False) -> str:

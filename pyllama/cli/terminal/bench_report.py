@@ -1,7 +1,11 @@
-"""The benchmark's tables, as Markdown that can be pasted into a report."""
+"""The benchmark's results: as Markdown that can be pasted into a report, or as JSON or CSV."""
 
+import csv
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +15,10 @@ from pyllama.engine.startup.loaded_model import LoadedModel
 from pyllama.hardware import measure
 from pyllama.native.decoder import PHASES, TALLIES
 
+FORMATS = ("md", "json", "jsonl", "csv")
+
 Row = dict[str, Any]  # as `-o json` prints it
+Column = tuple[str, int, Callable[[Row], object]]  # its heading, its width, and a row's cell
 
 
 def profile(loaded: LoadedModel, team: int, tallies: NDArray[np.int64], elapsed_ns: int, runs: int) -> dict[str, Any]:
@@ -38,42 +45,88 @@ def profile(loaded: LoadedModel, team: int, tallies: NDArray[np.int64], elapsed_
 
 
 def test_name(row: Row) -> str:
-    name = f"pp{row['n_prompt']}" if row["n_prompt"] else f"tg{row['n_gen']}"
+    name = "+".join(f"{kind}{row[key]}" for kind, key in (("pp", "n_prompt"), ("tg", "n_gen")) if row[key])
     return f"{name} @ d{row['n_depth']}" if row["n_depth"] else name
 
 
-def print_tables(rows: Iterator[Row], sweep: bool) -> None:
-    """Each row is printed as soon as it is measured; the profiles follow."""
-    rows, again = itertools.tee(rows)
-    if sweep:
-        _print_sweep(rows)
+def setting_columns(files: Iterable[os.PathLike[str]], *, masks: bool, mapping: bool) -> list[Column]:
+    """What tells the rows of one test apart. Most runs have only one mask of CPUs and one -mmp, and no such column."""
+
+    def threads(row: Row) -> str:
+        return "/".join(map(str, dict.fromkeys([row["n_threads"], row["n_threads_batch"]])))
+
+    # Only as much of the paths as it takes to tell the files apart.
+    paths = {os.path.abspath(file) for file in files}
+    names = {path: os.path.basename(path) for path in paths}
+    if len(set(names.values())) < len(paths):
+        names = {path: os.path.relpath(path, os.path.commonpath(paths)) for path in paths}
+    columns: list[Column] = [
+        ("model", max(5, *map(len, names.values())), lambda row: names[os.path.abspath(row["model_filename"])]),
+        ("quant", 7, lambda row: row["model_quant"]),
+        ("size", 10, lambda row: f"{row['model_size'] / 2**30:.2f} GiB"),
+        ("backend", 12, lambda row: row["backends"]),
+        ("threads", 7, threads),
+        ("n_ubatch", 8, lambda row: min(row["n_batch"], row["n_ubatch"])),
+        ("KV", 10, lambda row: f"{row['type_k']},{row['type_v']}"),
+    ]
+    if masks:
+        columns.append(("cpu_mask", 10, lambda row: row["cpu_mask"]))
+    if mapping:
+        columns.append(("mmap", 4, lambda row: int(row["use_mmap"])))
+    return columns
+
+
+def print_report(rows: Iterator[Row], form: str, settings: Sequence[Column], sweep: bool) -> None:
+    """But for JSON's one array, each row is printed as soon as it is measured."""
+    if form == "json":
+        print(json.dumps(list(rows), indent=2))
+    elif form == "jsonl":
+        for row in rows:
+            print(json.dumps(row), flush=True)
+    elif form == "csv":
+        _print_csv(rows)
     else:
-        _print_tests(rows)
-    for row in again:
-        if "profile" in row:
-            _print_profile(test_name(row), row["profile"])
+        rows, again = itertools.tee(rows)
+        (_print_sweeps if sweep else _print_tests)(rows, settings)
+        for row in again:
+            if "profile" in row:
+                _print_profile(", ".join(filter(None, [test_name(row), _caption(row, settings)])), row["profile"])
 
 
-def _print_tests(rows: Iterator[Row]) -> None:
-    widths = (12, 10, 12, 7, 8, 10, 16, 18)
+def _print_csv(rows: Iterator[Row]) -> None:
+    """As llama-bench's: every cell is quoted, a switch is 0 or 1, and the samples are left out."""
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    for index, row in enumerate(rows):
+        cells = {key: value for key, value in row.items() if not isinstance(value, list)}
+        if index == 0:
+            print(",".join(cells))
+        writer.writerow(int(value) if isinstance(value, bool) else value for value in cells.values())
+        sys.stdout.flush()
+
+
+def _print_tests(rows: Iterator[Row], settings: Sequence[Column]) -> None:
+    speed: Column = ("t/s", 18, lambda row: f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}")
+    headings, widths, cells = zip(*settings, ("test", 16, test_name), speed, strict=True)
     for index, row in enumerate(rows):
         if index == 0:
-            print_heading(("model", "size", "backend", "threads", "n_ubatch", "KV", "test", "t/s"), widths)
-        cells = (
-            row["model_type"], f"{row['model_size'] / 2**30:.2f} GiB", row["backends"], row["n_threads"],
-            min(row["n_batch"], row["n_ubatch"]), f"{row['type_k']},{row['type_v']}", test_name(row),
-            f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
-        )  # fmt: skip
-        print_cells(cells, widths)
+            print_heading(headings, widths)
+        print_cells([cell(row) for cell in cells], widths)
 
 
-def _print_sweep(rows: Iterator[Row]) -> None:
+def _print_sweeps(rows: Iterator[Row], settings: Sequence[Column]) -> None:
+    """Each is llama-sweep-bench's table, which scripts read by its columns. So the settings stand above it."""
     widths = (6, 6, 7, 8, 9, 8, 9)
-    for reply, prompt in zip(rows, rows, strict=True):
+    for index, (reply, prompt) in enumerate(zip(rows, rows, strict=True)):
         if prompt["n_depth"] == 0:
+            if settings:
+                print("\n" * bool(index) + _caption(prompt, settings), end="\n\n")
             print_heading(("PP", "TG", "N_KV", "T_PP s", "S_PP t/s", "T_TG s", "S_TG t/s"), widths)
         figures = [text for row in (prompt, reply) for text in (f"{row['avg_ns'] / 1e9:.3f}", f"{row['avg_ts']:.2f}")]
         print_cells((prompt["n_prompt"], reply["n_gen"], prompt["n_depth"], *figures), widths)
+
+
+def _caption(row: Row, settings: Sequence[Column]) -> str:
+    return ", ".join(f"{heading} {cell(row)}" for heading, _, cell in settings)
 
 
 def _print_profile(test: str, report: dict[str, Any]) -> None:

@@ -3,6 +3,8 @@
 import platform
 from collections import Counter
 
+from gguf import LlamaFileType
+
 from pyllama.engine.startup.plan import Plan
 from pyllama.hardware.kernel_files import format_ranges
 from pyllama.hardware.memory import format_size, usable_memory
@@ -46,6 +48,13 @@ def types(file: ModelFile) -> dict[str, int]:
 
 def draft_heads(spec: ModelSpec) -> str:
     return f"{_count(len(spec.draft_heads), 'MTP head')} from {spec.draft_heads[0].join.tensor.path.name}"
+
+
+def quantization(file: ModelFile) -> str:
+    """As its maker named it, such as Q4_K_M; failing that, the type that most of its bytes have."""
+    names = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType if kind is not LlamaFileType.GUESSED}
+    stated = file.metadata.get("general.file_type")
+    return names[stated] if type(stated) is int and stated in names else next(iter(types(file)))
 
 
 def threads(plan: ThreadPlan) -> str:
