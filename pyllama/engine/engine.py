@@ -16,6 +16,7 @@ from pyllama.engine.generation import Generation, validate
 from pyllama.engine.kv.slot_file import Origin
 from pyllama.engine.loop import Action, Loop
 from pyllama.engine.request import Request, Sink
+from pyllama.engine.scoring import ScoredGeneration, check_scoring
 from pyllama.engine.slot_store import SlotStore
 from pyllama.engine.startup.draft_heads import with_heads_in_use
 from pyllama.engine.startup.loaded_model import LoadedModel
@@ -90,9 +91,12 @@ class Engine:
     def check(self, request: Request) -> None:
         """Raise the RequestError that `submit` would."""
         validate(request, self.tokenizer, self.kv)
+        if request.score_prompt:
+            check_scoring(request)
 
     def submit(self, request: Request, sink: Sink) -> Ticket:
-        return self._start(Generation(request, sink, self.tokenizer, self.kv))
+        kind = ScoredGeneration if request.score_prompt else Generation
+        return self._start(kind(request, sink, self.tokenizer, self.kv))
 
     def embed(
         self,

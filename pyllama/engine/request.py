@@ -1,6 +1,6 @@
 """The one request that every front end builds, and the events that answer it.
 
-A request's events are any number of Progress, then any number of Token, then exactly one Done or Failed.
+A request's events are any number of Progress and Scored, then any number of Token, then exactly one Done or Failed.
 """
 
 from array import array
@@ -37,6 +37,7 @@ class Request:
     banned_strings: Sequence[str] = ()  # never appear in the reply, in any letter case
     top_logprobs: int | None = None  # None: no log-probs; 0: only the chosen token's
     max_logprobs: int = MAX_LOGPROBS  # in the whole reply, which ends when one more token's would not fit
+    score_prompt: bool = False  # the prompt's tokens get log-probs too, which count towards `max_logprobs`
     post_sampling_probs: bool = False  # the log-probs are those of the survivors of the sampling chain
     special: bool = False  # spell out control tokens in the text; think and tool tags always are
     grammar: Grammar | None = None  # holds for the reply, or with `thinking` for what follows the reasoning
@@ -84,6 +85,13 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Scored:
+    """The next tokens of a prompt with `score_prompt`. They have no text, and its very first has no log-prob."""
+
+    tokens: Sequence[Token]
+
+
+@dataclass(frozen=True)
 class Timings:
     cached_tokens: int
     prompt_tokens: int  # cached ones included
@@ -109,5 +117,5 @@ class Failed:
     error: PyllamaError
 
 
-Event = Progress | Token | Done | Failed
+Event = Progress | Scored | Token | Done | Failed
 Sink = Callable[[Event], None]  # called on the engine's thread: it must return at once

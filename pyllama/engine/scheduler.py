@@ -61,6 +61,10 @@ class Sequence:
         """How many computed positions it may give up, by taking tokens off its end. The next plan then follows suit."""
         return 0
 
+    def most_tokens(self, running: int) -> int:
+        """In one step of so many sequences."""
+        return self.gap
+
     def started(self, reuse: Reuse) -> None:
         """Called each time it is admitted."""
 
@@ -132,7 +136,7 @@ class Scheduler(Generic[S]):
         work = []
         # Equal shares, with what the small gaps leave going to the large ones.
         for done, sequence in enumerate(sorted(ready, key=lambda sequence: sequence.gap)):
-            count = min(sequence.gap, max(1, budget // (len(ready) - done)))
+            count = min(sequence.gap, sequence.most_tokens(len(ready)), max(1, budget // (len(ready) - done)))
             budget -= count
             assert sequence.lease is not None
             self.cache.extend(sequence.lease, sequence.computed + count)

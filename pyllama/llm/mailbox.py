@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from pyllama.engine.engine import Ticket
-from pyllama.engine.request import Done, Event, Failed, Progress, Token
+from pyllama.engine.request import Done, Event, Failed, Progress, Scored, Token
 from pyllama.errors import EngineError
 
 
@@ -35,7 +35,9 @@ class Mailbox:
             ticket.cancel()
 
     def put(self, event: Event) -> None:
-        if not isinstance(event, Progress):
+        if isinstance(event, Scored):  # for LLM.score, which asks for no reply
+            self.tokens += event.tokens
+        elif not isinstance(event, Progress):
             self._store(event)
         if self._cancelled and not self.end:
             # Ctrl-C may have come before `hold` got the ticket. The engine also cancels a request whose sink fails.

@@ -16,7 +16,7 @@ from pyllama.engine.embedding import Pooling, Vectors
 from pyllama.engine.engine import Engine
 from pyllama.engine.startup.model_info import ModelInfo
 from pyllama.engine.startup.preflight import check_loadable
-from pyllama.errors import RequestError
+from pyllama.errors import EngineError, RequestError
 from pyllama.llm.completion import Completion
 from pyllama.llm.options import (
     ChatKeywords,
@@ -27,6 +27,7 @@ from pyllama.llm.options import (
     Settings,
     chat_job,
     engine_config,
+    score_job,
     text_job,
     tokens_of,
 )
@@ -106,6 +107,21 @@ class LLM:
     def stream_chat(self, messages: Messages, **options: Unpack[ChatKeywords]) -> Stream:
         """`chat`, piece by piece. The work starts at once."""
         return self._start(chat_job(self._engine, options, messages))
+
+    @overload
+    def score(self, prompt: Prompt) -> list[float]: ...
+    @overload
+    def score(self, prompt: Prompts) -> list[list[float]]: ...
+    def score(self, prompt: Prompt | Prompts) -> list[float] | list[list[float]]:
+        """The log-probability of each token but the first, given those before it; or those of each text in a list."""
+
+        def logprobs(scored: Completion) -> list[float]:
+            if scored.finish_reason == "cancelled":  # a part must not pass for the whole
+                raise EngineError("the model is closed")
+            return scored.logprobs
+
+        answer = self._answer(partial(score_job, self._engine), prompt, Number)
+        return list(map(logprobs, answer)) if isinstance(answer, list) else logprobs(answer)
 
     def embed(
         self,

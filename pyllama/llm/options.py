@@ -138,6 +138,10 @@ def text_job(engine: Engine, options: GenerateKeywords, prompt: Prompt) -> Job:
     return Job(replace(chosen.request, prompt=tokens_of(engine, prompt)))
 
 
+def score_job(engine: Engine, prompt: Prompt) -> Job:
+    return Job(Request(prompt=tokens_of(engine, prompt), max_tokens=0, score_prompt=True))
+
+
 def chat_job(engine: Engine, options: ChatKeywords, messages: Messages) -> Job:
     chosen = _over_defaults(engine, _given(options, ChatKeywords.__annotations__))
     turn = chosen.prepare(engine.template, messages, prompt_limit(engine.context))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pyllama.engine.engine import Engine, Ticket
-from pyllama.engine.request import Done, Event, Failed, Progress, Request, Timings, Token
+from pyllama.engine.request import Done, Event, Failed, Progress, Request, Scored, Timings, Token
 from pyllama.request_log import RequestLog
 from pyllama.server.courier import running_courier
 from pyllama.server.http.errors import UnavailableError
@@ -28,15 +28,19 @@ class Choice:
         self.request = request
         self.deltas: list[Delta] = []
         self.tokens: list[Token] = []
+        self.scored: list[Token] = []  # of the prompt
         self.reasoning_tokens = 0
         self.done: Done | None = None
         self._parser = parser
         self._progress = Progress(len(request.prompt), 0, 0, 0.0)
         self._first_time = self._last_time = 0.0
 
-    def take(self, event: Progress | Token | Done, when: float) -> list[Delta]:
+    def take(self, event: Progress | Scored | Token | Done, when: float) -> list[Delta]:
         if isinstance(event, Progress):
             self._progress = event
+            return []
+        if isinstance(event, Scored):
+            self.scored += event.tokens
             return []
         if isinstance(event, Token):
             self._first_time, self._last_time = self._first_time or when, when
@@ -73,7 +77,7 @@ class Choice:
 @dataclass(frozen=True)
 class Update:
     choice: Choice
-    event: Progress | Token | Done
+    event: Progress | Scored | Token | Done
     deltas: list[Delta]
 
 

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
 
-from pyllama.engine.request import Done
+from pyllama.engine.request import Done, Scored
 from pyllama.server.choices import Choice, Submission, Update
 from pyllama.server.http import access, errors, wire
 from pyllama.server.http.wire import Json, Response
@@ -80,7 +80,7 @@ class Exchange(ABC):
                     update = await submission.next_update()
             except TimeoutError:
                 return self._frames(self.keep_alive()) or b": ping\n\n"
-            if isinstance(update.event, Done):  # a last event may spell out the whole prompt
+            if isinstance(update.event, Done | Scored):  # these may spell out the whole prompt, or much of it
                 frames = await asyncio.to_thread(self._translate, update)
             else:
                 frames = self._translate(update)

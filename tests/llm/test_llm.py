@@ -334,3 +334,21 @@ def test_an_agents_history(scripted):
     llm.chat(history, continue_final_message=False)
     prompt = engine.next_prompt()
     assert "[image omitted" in prompt and "\ufffd" in prompt and prompt.endswith("assistant\n")
+
+
+def test_a_reply_is_scored_as_it_was_written(llm):
+    prompt = llm.tokenize("Once upon a time")
+    reply = llm.generate(prompt, max_tokens=8, top_logprobs=0, seed=1)
+    scores = llm.score(prompt + reply.tokens)
+    assert scores[len(prompt) - 1 :] == reply.logprobs
+    assert llm.score([prompt, prompt[:1]] * 10) == [scores[: len(prompt) - 1], []] * 10
+    assert llm.score("Once upon") == llm.score(llm.tokenize("Once upon", add_special=True))
+    with pytest.raises(RequestError, match="context size"):
+        llm.score([prompt, [5] * llm.context])
+
+
+def test_scores_that_were_cut_short_are_an_error(scripted):
+    llm, engine = scripted
+    engine.ending = "cancelled"
+    with pytest.raises(EngineError, match="closed"):
+        llm.score("text")

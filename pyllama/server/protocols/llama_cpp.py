@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pyllama.engine.request import Progress, Token
+from pyllama.engine.request import Done, Progress, Token
 from pyllama.server.choices import Choice, Update
 from pyllama.server.exchange import Exchange
 from pyllama.server.fields.generation import MAX_CHOICES, GenerationFields
@@ -72,7 +72,7 @@ class Completion(Exchange):
                 yield self._part(choice, "") | {"prompt_progress": reports.progress(event)}
         elif isinstance(event, Token):
             yield self._part(choice, event.text) | {"tokens": [event.id]} | self._logprobs(choice, [event]) | timings
-        else:
+        elif isinstance(event, Done):
             if event.text:  # some clients do not read the content of the last event
                 yield self._part(choice, event.text) | timings
             yield self._selected(self._ending(choice))

@@ -45,10 +45,13 @@ class OpenAIChoices(Exchange):
     def _logprobs(self, choice: Choice, tokens: Sequence[Token]) -> Json:
         return {"content": reports.logprobs(self._tokenizer, choice.request, tokens)}
 
+    def _whole_logprobs(self, choice: Choice) -> Json:
+        return self._logprobs(choice, choice.tokens)
+
     def whole(self) -> Json:
         choices = [
             {"index": choice.index, **self._whole_text(choice), "finish_reason": _FINISH_REASONS[choice.ending]}
-            | {"logprobs": None if choice.request.top_logprobs is None else self._logprobs(choice, choice.tokens)}
+            | {"logprobs": None if choice.request.top_logprobs is None else self._whole_logprobs(choice)}
             for choice in self.choices
         ]
         return self._head | {"choices": choices} | self._totals() | reports.unenforced(self.choices[0].request)

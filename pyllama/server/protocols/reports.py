@@ -61,9 +61,10 @@ def logprobs(tokenizer: Tokenizer, request: Request, tokens: Iterable[Token]) ->
     """Each token's likeliest ones are JSON already: as dictionaries they would take eight times the memory."""
 
     def entry(id: int, logprob: float | None) -> Json:
-        assert logprob is not None
         piece = tokenizer.piece(id, request.special is True)
-        score = {"prob": math.exp(logprob)} if request.post_sampling_probs else {"logprob": logprob}
+        score = (
+            {"prob": math.exp(logprob)} if request.post_sampling_probs and logprob is not None else {"logprob": logprob}
+        )
         return {"id": id, "token": piece.decode(errors="replace"), "bytes": list(piece), **score}
 
     top = "top_probs" if request.post_sampling_probs else "top_logprobs"

@@ -1,4 +1,3 @@
-import openai
 import pytest
 
 from tests.support.scripted_engine import ScriptedEngine
@@ -37,8 +36,6 @@ def test_log_probs_in_both_shapes(create, engine):
     assert (logprobs.token_logprobs, logprobs.text_offset) == ([-0.5] * 4, [0, 1, 1, 2])
     assert logprobs.top_logprobs == [{"a": -1, "b": -2}] * 4
     assert create(prompt="x", logprobs=0).choices[0].logprobs.top_logprobs == [{}] * 4
-    with pytest.raises(openai.BadRequestError, match="echo"):
-        create(prompt="x", logprobs=0, echo=True)
 
 
 def test_a_suffix_fills_in_the_middle(serve, openai_at, coder_path):
