@@ -57,17 +57,8 @@ def evaluate(harness: Path, home: Path, back_end: str, arguments: str) -> dict[s
     """The scores, each ending's log-likelihood, and whether it is what the model would have written."""
     output = Path(tempfile.mkdtemp(dir=home))
     command: list[Any] = [harness, "--model", back_end, "--model_args", arguments, "--tasks", ",".join(TASKS)]
-    command += [
-        "--include_path",
-        home,
-        "--batch_size",
-        "4",
-        "--device",
-        "cpu",
-        "--log_samples",
-        "--output_path",
-        output,
-    ]
+    command += ["--include_path", home, "--batch_size", "4", "--device", "cpu"]
+    command += ["--log_samples", "--output_path", output]
     switches = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK", "OMP_NUM_THREADS")
     subprocess.run(
         command, env={"HOME": str(home), "PATH": "/usr/bin", **dict.fromkeys(switches, "1")}, cwd=home, check=True

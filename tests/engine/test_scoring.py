@@ -10,6 +10,7 @@ from pyllama.engine import scoring
 from pyllama.engine.request import Done, Failed, Request, Scored, Token
 from pyllama.engine.sampling.settings import Sampling
 from pyllama.errors import RequestError
+from tests.support.draft_models import write_easy
 from tests.support.records import F16_MEAN
 from tests.support.reference import reference_logits
 from tests.support.replies import Reply, ask, open_engine, random_prompt, together
@@ -67,6 +68,24 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_preemption(engine, tiny_file
         assert (scored.wait().scores, scored.reply) == (expected.scores, expected.reply)
         assert reply.wait().tokens == ask(engine, neighbour, 120).tokens
         assert small.status().preemptions
+
+
+@pytest.mark.parametrize(("name", "kv"), [("qwen35moe", "q4_0"), ("step35", "q5_0")])
+def test_recurrent_layers_and_draft_heads_change_no_score(tmp_path, name, kv):
+    path, types = write_easy(name, tmp_path / "model.gguf"), {"cache_type_k": kv, "cache_type_v": kv}
+    with open_engine(path, **types) as plain:
+        reply = ask(plain, PROMPT, 40, temperature=0)
+        expected = Scoring(plain, PROMPT + reply.ids).wait().scores
+    assert [token.logprob for token in expected[150:]] == [token.logprob for token in reply.tokens]
+
+    drafting = {"speculate": True, "draft_min": 3, "draft_max": 3}
+    with open_engine(path, ubatch=8, context=256, parallel=2, **drafting, **types) as small:
+        greedy = Sampling(temperature=0, ignore_eos=True)
+        neighbour, scored = together(  # the neighbour's third page preempts the other, before its prompt is scored
+            small, lambda: (Reply(small, PROMPT[:127], 12), Scoring(small, PROMPT, 40, sampling=greedy))
+        )
+        assert (scored.wait().scores, scored.reply) == (expected[:150], reply.tokens)
+        assert scored.end.timings.accepted_tokens and neighbour.wait().drafted and small.status().preemptions
 
 
 def test_the_logits_of_a_step_are_bounded_whatever_the_prompts(tiny_file, monkeypatch):
