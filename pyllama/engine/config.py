@@ -76,7 +76,7 @@ class EngineConfig:
         if self.cache_disk_path == "":
             raise ConfigError("--cache-disk-path is empty; name a folder")
         for kind in (self.cache_type_k, self.cache_type_v):
-            if kind not in KV_TYPES:
+            if not (isinstance(kind, str) and kind in KV_TYPES):
                 raise ConfigError(f"the KV cache type {kind!r} is not implemented; use {', '.join(KV_TYPES)}")
         if self.numa is not None and self.numa not in NUMA_MODES:
             raise ConfigError(f"numa must be {' or '.join(NUMA_MODES)}, not {self.numa!r}")
