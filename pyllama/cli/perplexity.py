@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from pyllama.cli.divergence import figures
 from pyllama.cli.divergence.base_file import BaseReader, BaseWriter, LogProbs, check_writable, scored_in
-from pyllama.cli.flags.engine import ENGINE, HUB, MODEL, ModelSource, engine, engine_config
-from pyllama.cli.flags.measuring import perplexity_command
+from pyllama.cli.flags.engine import HUB, MODEL, ModelSource, engine, engine_config
+from pyllama.cli.flags.measuring import MEASURED_ENGINE, perplexity_command
 from pyllama.cli.flags.overrides import OVERRIDES
 from pyllama.cli.flags.readers import boolean, integer
 from pyllama.cli.flags.table import Flag, fields_of
@@ -66,7 +66,7 @@ COMMAND = perplexity_command(
             Flag("--kl-divergence", _text.divergence, "read that file in place of -f, and compare this model with it"),
         ],
         "Engine": [
-            *(flag for flag in ENGINE if flag.sets not in (engine.context, engine.parallel)),
+            *(flag for flag in MEASURED_ENGINE if flag.sets != engine.context),
             Flag("-mmp 0|1", engine.mmap, "--no-mmap or --mmap", lambda text: None if boolean(text) else False),
         ],
         "General": LOG,

@@ -1,6 +1,7 @@
 """`pyllama bench` and `pyllama perplexity` on tiny models. Speeds are not judged here."""
 
 import csv
+import gc
 import json
 import math
 import os
@@ -15,8 +16,17 @@ from pyllama.engine.startup import loaded_model
 from pyllama.modelfile import open_model
 from pyllama.models import describe
 from pyllama.text import Tokenizer
+from tests.support.draft_models import write_with_heads
 from tests.support.reference import reference_logits
 from tests.support.tiny_models import Q4_0, write_model
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """`bench` collects garbage before each setting, which would go through all that the other tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def bench(capsys, path, flags):
@@ -138,6 +148,30 @@ def test_bench_names_what_is_wrong_with_its_flags(capsys, flags, cause):
     assert cause in capsys.readouterr().err
 
 
+def test_llama_sweep_benchs_flags_are_taken_and_those_for_drafts_are_said_to_do_nothing(tiny_file, capsys, caplog):
+    flags = "--sweep -c 16 -ub 16 -fa -wb -nrep 2 --output-format jsonl -mtp --spec-type mtp --draft-max 3"
+    rows = map(json.loads, bench(capsys, tiny_file("llama"), flags).splitlines())
+    assert [len(row["samples_ns"]) for row in rows] == [2, 2]
+    assert "ignoring -fa, -mtp, --spec-type, --draft-max (" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "step35"])
+def test_a_model_with_draft_heads_is_timed_without_them_at_any_depth(tmp_path, capsys, monkeypatch, loads, name):
+    """Going back to a depth may cost a recurrent model tokens, but none that is timed."""
+    timed, compute = [], SingleSequence.compute
+
+    def watched(sequence, tokens, outputs=1):
+        assert not sequence._model.draft_heads
+        timed.extend([(sequence.length, len(tokens))] * outputs)
+        compute(sequence, tokens, outputs)
+
+    monkeypatch.setattr(SingleSequence, "compute", watched)
+    path = write_with_heads(name, tmp_path / "model.gguf")
+    bench(capsys, path, "-p 0 -n 0 -pg 9,1 -d 70,5 -r 2 -w 0 -t 1 -ub 8,64 -ctk f16,q4_0")
+    assert timed == ([(70, 9), (79, 1)] * 2 + [(5, 9), (14, 1)] * 2) * 4
+    assert loads == [1]
+
+
 def test_several_sweeps_are_told_apart(tiny_file, capsys):
     lines = bench(capsys, tiny_file("llama"), "--sweep -c 16 -ub 16 -ctk f16,q5_0").splitlines()
     assert [line.split("KV ")[1] for line in lines if line.startswith("model ")] == ["f16,f16", "q5_0,f16"]
@@ -157,17 +191,16 @@ def test_profile_counts_the_work_that_was_asked_for(tiny_file, capsys):
     assert read["down"] == 5 * sum(t.nbytes for name, t in open_model(path).tensors.items() if "ffn_down" in name)
 
 
-@pytest.mark.parametrize("saved", [str.encode, lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")])
-def test_perplexity_against_numpy(tiny_file, tmp_path, capsys, saved):
+def as_on_windows(text):
+    return text.replace("\n", "\r\n").encode("utf-8-sig")
+
+
+@pytest.mark.parametrize(("name", "saved"), [("llama", str.encode), ("llama", as_on_windows), ("qwen35", str.encode)])
+def test_perplexity_against_numpy(tiny_file, tmp_path, capsys, name, saved):
     text = "".join(np.random.default_rng(0).choice(list("abcde \n"), 400)) + "."
     (tmp_path / "text").write_bytes(saved(text + "\n"))
-    file = open_model(tiny_file("llama"))
-    assert (
-        main(
-            ["perplexity", "-m", str(file.path), "-f", str(tmp_path / "text"), "-c", "64", "--chunks", "3", "-ub", "24"]
-        )
-        == 0
-    )
+    file, flags = open_model(tiny_file(name)), "-c 64 --chunks 3 -ub 24"
+    assert main(["perplexity", "-m", str(file.path), "-f", str(tmp_path / "text"), *flags.split()]) == 0
     tokenizer, losses = Tokenizer(file.metadata), []
     tokens = tokenizer.encode(text, add_special=True)
     for start in (0, 64, 128):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pyllama.cli.flags.engine import ENGINE, HUB, ModelSource, cpu_mask, engine, engine_config, source
-from pyllama.cli.flags.measuring import bench_command
+from pyllama.cli.flags.engine import HUB, ModelSource, cpu_mask, engine, engine_config, source
+from pyllama.cli.flags.measuring import MEASURED_ENGINE, bench_command
 from pyllama.cli.flags.overrides import OVERRIDES
 from pyllama.cli.flags.readers import boolean, choice, comma_list, integer, integer_list, number
 from pyllama.cli.flags.table import Flag, Flags, fields_of
@@ -121,7 +121,7 @@ def _list(usage: str, sets: object, meaning: str, read: Callable[[str], object])
 
 _bench = fields_of(Benchmark)
 _COUNTS, _KV_TYPES = integer_list(0, MAX_TOKENS), comma_list(choice(*KV_TYPES))
-_LISTED = {"-c", "-np", "-t", "-tb", "-C", "--mmap", "-b", "-ub", "-ctk", "-ctv", "--warmup", "--no-warmup"}
+_LISTED = {"-c", "-t", "-tb", "-C", "--mmap", "-b", "-ub", "-ctk", "-ctv", "--warmup", "--no-warmup"}
 
 # fmt: off
 COMMAND = bench_command(
@@ -141,10 +141,11 @@ COMMAND = bench_command(
             _list("-pg PP,TG", _bench.turns, "a prompt and a reply, timed together", _pair(0)),
             _list("-gp PP,TG", _bench.later_replies, "a reply after a prompt that is not timed", _pair(0)),
             _list("-d --n-depth N", _bench.depths, "tokens of context before the test", _COUNTS),
-            Flag("-r --repetitions N", _bench.repetitions,
+            Flag("-r --repetitions -nrep --n-repetitions N", _bench.repetitions,
                  "timed runs of each test (default: 5; 1 in a sweep)", integer(1)),
             Flag("--delay SECONDS", _bench.delay, "a pause before each test", number(0, 3600)),
-            Flag("-w --warmup [0|1]", engine.warmup, "an untimed run first, as is the default", boolean),
+            Flag("-w --warmup -wb --warmup-batch [0|1]", engine.warmup,
+                 "an untimed run first, as is the default", boolean),
             Flag("--no-warmup", engine.warmup, "the same as -w 0", stores=False),
             Flag("--sweep", _bench.sweep,
                  "as llama-sweep-bench: -ub prompt tokens and -n generated at each depth below -c"),
@@ -163,10 +164,10 @@ COMMAND = bench_command(
             _list("-ctk --cache-type-k TYPE", _bench.cache_type_k, f"for keys: {', '.join(KV_TYPES)}", _KV_TYPES),
             _list("-ctv --cache-type-v TYPE", _bench.cache_type_v, "the same for values", _KV_TYPES),
         ],
-        "Engine": [flag for flag in ENGINE if flag.spellings[0] not in _LISTED],
+        "Engine": [flag for flag in MEASURED_ENGINE if flag.spellings[0] not in _LISTED],
         "Overrides": OVERRIDES,
         "Report": [
-            Flag("-o --output FORMAT", _bench.output, ", ".join(FORMATS), choice(*FORMATS)),
+            Flag("-o --output --output-format FORMAT", _bench.output, ", ".join(FORMATS), choice(*FORMATS)),
             Flag("-oe --output-err FORMAT", _bench.error_output,
                  "a second report, on stderr at the end", choice(*FORMATS, "none")),
             Flag("--profile", _bench.profile, "show each phase's time against the machine's measured limits"),

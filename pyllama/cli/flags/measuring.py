@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pyllama.cli.flags import foreign
+from pyllama.cli.flags.drafts import DRAFTS
 from pyllama.cli.flags.engine import ENGINE, engine
 from pyllama.cli.flags.http import ROUTES, SERVER
 from pyllama.cli.flags.parser import Command
@@ -11,10 +12,13 @@ from pyllama.cli.flags.readers import boolean, comma_list
 from pyllama.cli.flags.reply import CHAT, REPLIES, SAMPLING
 from pyllama.cli.flags.table import Flag, Groups, nothing
 
-_FOR_SERVING = [*SERVER, *ROUTES, *CHAT, *REPLIES, *SAMPLING, *(f for f in ENGINE if f.sets == engine.parallel)]
+_ENGINE_FOR_SERVING = [*DRAFTS, *(flag for flag in ENGINE if flag.sets == engine.parallel)]
+MEASURED_ENGINE = [flag for flag in ENGINE if flag not in _ENGINE_FOR_SERVING]
+
+_FOR_SERVING = [*SERVER, *ROUTES, *CHAT, *REPLIES, *SAMPLING, *_ENGINE_FOR_SERVING]
 _IGNORED = {
     **foreign.IGNORED,
-    "one sequence is computed, and nothing is served or sampled": [
+    "one sequence is computed, and nothing is served, sampled or drafted": [
         Flag(flag.usage, nothing(flag.usage), "", secret=flag.secret) for flag in _FOR_SERVING
     ],
 }
