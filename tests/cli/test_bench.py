@@ -227,10 +227,10 @@ def test_perplexity_takes_its_peers_command_lines(tiny_file, tmp_path, capsys, c
         return status, *capsys.readouterr()
 
     cpu = min(os.sched_getaffinity(0))
-    idle = "-fa -ngl 99 --seed 1337 -mla 3 -fmoe -amb 512 -ot exps=CPU -np 2 --temp 0"
+    idle = "-fa -ngl 99 --seed 1337 -mla 3 -fmoe -amb 512 -ot exps=CPU -np 2 --temp 0 --cache-disk 5"
     works = f"--numa distribute -C {1 << cpu:x} -Cr {cpu}-{cpu} -t 1 -tb 1 -mmp 0 --ppl-stride 0 --chunks -1"
     assert run(f"-c 32 {idle} {works}")[:2] == run("-c 32")[:2]
-    assert "ignoring -fa, -ngl, --seed, -mla, -fmoe, -amb, -ot, -np, --temp" in caplog.text
+    assert "ignoring -fa, -ngl, --seed, -mla, -fmoe, -amb, -ot, -np, --temp, --cache-disk" in caplog.text
     for flags, cause in [("--hellaswag", "cannot be honoured"), ("--kl-divergence", "--kl-divergence-base")]:
         status, _, error = run(flags)
         assert status == 1 and cause in error

@@ -12,7 +12,8 @@ from pyllama.cli.flags.readers import boolean, comma_list
 from pyllama.cli.flags.reply import CHAT, REPLIES, SAMPLING
 from pyllama.cli.flags.table import Flag, Groups, nothing
 
-_ENGINE_FOR_SERVING = [*DRAFTS, *(flag for flag in ENGINE if flag.sets == engine.parallel)]
+_SERVING_SETTINGS = (engine.parallel, engine.cache_disk_path, engine.cache_disk, engine.read_ahead)
+_ENGINE_FOR_SERVING = [*DRAFTS, *(flag for flag in ENGINE if flag.sets in _SERVING_SETTINGS)]
 MEASURED_ENGINE = [flag for flag in ENGINE if flag not in _ENGINE_FOR_SERVING]
 
 _FOR_SERVING = [*SERVER, *ROUTES, *CHAT, *REPLIES, *SAMPLING, *_ENGINE_FOR_SERVING]

@@ -47,6 +47,7 @@ def cached(path, folder, **settings):
         ("qwen35moe", "q8_0"),
         ("step35 heads", "f16"),
         ("qwen35moe heads", "f16"),
+        ("qwen35moe heads", "q4_0"),
     ],
 )
 def test_a_hit_after_a_restart_has_the_bits_of_a_cold_run(tiny_file, tmp_path, name, kv):
