@@ -12,6 +12,7 @@ import argparse
 import json
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -46,9 +47,10 @@ def write_tasks(folder: Path) -> None:
         for index in range(QUESTIONS)
     ]
     passages = [{"text": " ".join(words[:300])} for words in texts[:PASSAGES]]
-    for (name, task), documents in zip(TASKS.items(), (questions, passages), strict=True):
+    documents: dict[str, Sequence[object]] = {"continuation": questions, "passages": passages}
+    for name, task in TASKS.items():
         data = folder / f"{name}.jsonl"
-        data.write_text("\n".join(map(json.dumps, documents)))
+        data.write_text("\n".join(map(json.dumps, documents[name])))
         source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}, "test_split": "test"}
         (folder / f"{name}.yaml").write_text(json.dumps({"task": name, **source, **task}))
 
