@@ -4,23 +4,15 @@ Jinja's sandbox keeps a template from reaching Python's insides, but not from lo
 a thread cannot be stopped. A child can, and its work does not hold this process's GIL.
 """
 
-import atexit
-import contextlib
 import json
-import os
 import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from pyllama.errors import EngineError, RequestError
-from pyllama.hardware.pulse import Pulse
 from pyllama.text.chat.control_token_escape import Escaper
+from pyllama.text.child_processes import ChildProcesses
 
 MAX_PROCESSES = 4
 # What a template may use: this much, and more in step with what it is given.
@@ -96,81 +88,5 @@ class CompiledTemplate:
         return outcome, text
 
 
-class _Processes:
-    """Started when they are needed, and shared by all templates. Each ends when its input closes."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._busy: set[subprocess.Popen[bytes]] = set()
-        self._jobs_ended = 0
-        self._available = threading.Semaphore(MAX_PROCESSES)
-
-    def ask(self, job: bytes) -> bytes | int:
-        """The answer, or the exit status of a process that gave none."""
-        with self._available:
-            process, answer = self._take(), b""
-            assert process.stdin and process.stdout
-            try:
-                self._busy.add(process)
-                with contextlib.suppress(BrokenPipeError):
-                    process.stdin.write(job)
-                    process.stdin.flush()
-                    answer = process.stdout.readline()
-            finally:  # after a KeyboardInterrupt too, or the next job would get this one's answer
-                self._busy.discard(process)
-                self._jobs_ended += 1
-                if answered := answer.endswith(b"\n"):
-                    self._idle.append(process)
-                else:
-                    _end(process)
-            return answer if answered else process.returncode
-
-    def pulse(self) -> Pulse | None:
-        """A process limits its own CPU time, which does not help once it is stopped or stuck in the kernel."""
-        busy, cpu_seconds = self._busy.copy(), 0.0
-        for process in busy:
-            with contextlib.suppress(psutil.Error):  # it has just ended
-                times = psutil.Process(process.pid).cpu_times()
-                cpu_seconds += times.user + times.system
-        return Pulse(self._jobs_ended, cpu_seconds) if busy else None
-
-    def end_busy(self) -> None:
-        """Their jobs fail."""
-        for process in self._busy.copy():
-            process.kill()
-
-    def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for process in idle:
-            _end(process)
-
-    def _take(self) -> subprocess.Popen[bytes]:
-        with contextlib.suppress(IndexError):
-            while (process := self._idle.pop()).poll() is not None:
-                _end(process)
-            return process
-        try:
-            return subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("jinja_process.py")],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                process_group=0,  # Ctrl-C in a terminal is not meant for it
-            )
-        except OSError as error:
-            raise EngineError(f"the process that runs the chat template cannot be started: {error}") from None
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(BrokenPipeError), process:
-        process.kill()
-
-
-_processes = _Processes()
+_processes = ChildProcesses(Path(__file__).with_name("jinja_process.py"), MAX_PROCESSES, "runs the chat template")
 pulse, end_busy_processes = _processes.pulse, _processes.end_busy
-atexit.register(_processes.close)
-os.register_at_fork(after_in_child=_processes.forget)
