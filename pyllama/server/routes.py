@@ -30,6 +30,7 @@ def in_thread(handler: Callable[[Call], Response]) -> Handler:
 ROUTES = [
     Route("GET", "/ /index.html", page.index, public=True, needs=("webui", "--webui")),
     Route("GET", "/page/status", page.overview, needs=("webui", "--webui")),
+    Route("POST", "/page/render", page.render, needs=("webui", "--webui")),
     Route("GET", "/page/*", page.asset, public=True, needs=("webui", "--webui")),
     Route("GET", "/health /v1/health", status.health, public=True),
     Route("GET", "/models /v1/models", status.models, public=True),

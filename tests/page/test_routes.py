@@ -28,3 +28,4 @@ def test_the_page_can_be_switched_off(serve):
     client = Client(serve(webui=False)[1])
     for path in ("/", "/page/main.js", "/page/status"):
         assert "--webui" in client.get(path).error(501, "not_supported_error")
+    client.post("/page/render", {"items": []}).error(501, "not_supported_error")

@@ -83,6 +83,7 @@ CUSTOM_CALL = {
 }
 GOOD = {
     "/tokenize": {"content": "x", "add_special": True, "with_pieces": True},
+    "/page/render": {"items": [{"kind": "formula", "text": "x^2"}, {"kind": "code", "text": "1", "language": "c"}]},
     "/detokenize": {"tokens": [5, 6]},
     "/props": {"top_k": 40, "n_predict": 2, "logit_bias": {"5": 0}},
     "/apply-template": CONVERSATION,
