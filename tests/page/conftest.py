@@ -1,22 +1,29 @@
+import re
 from contextlib import ExitStack
 
 import pytest
 
+from pyllama.errors import ContextOverflowError
 from pyllama.server import ServerOptions, Service, listen
-from tests.support.browser import Page, chromium
+from tests.support.page import Page, serve_at_new_address
 from tests.support.scripted_engine import ScriptedEngine
 from tests.support.served import served_model
 
 
-@pytest.fixture(scope="session")
-def browser():
-    with chromium() as driver:
-        yield driver
+class Engine(ScriptedEngine):
+    def submit(self, request, sink):
+        if len(request.prompt) >= self.context:
+            raise ContextOverflowError(len(request.prompt), self.context)
+        return super().submit(request, sink)
+
+    def next_words(self):
+        """The next request's prompt, without the template's markers."""
+        return " ".join(re.sub(r"<\|im_(start|end)\|>|<s>", " ", self.next_prompt()).split())
 
 
 @pytest.fixture
 def engine(tiny_file):
-    return ScriptedEngine(tiny_file("llama"))
+    return Engine(tiny_file("llama"))
 
 
 @pytest.fixture
@@ -39,7 +46,9 @@ def serve(servers, model):
         service = Service(ServerOptions(**options))
         if model:
             service.open(model)
-        return service, servers.enter_context(listen(service, "127.0.0.1", port))
+        if port:
+            return service, servers.enter_context(listen(service, "127.0.0.1", port))
+        return service, serve_at_new_address(servers, service)
 
     return serve
 
@@ -48,10 +57,9 @@ def serve(servers, model):
 def page(browser, servers):
     page = Page(browser)
     yield page
-    origin = page.run("return location.origin")
+    page.has_focus(":not(body)")
     browser.get("about:blank")
-    browser.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": origin, "storageTypes": "all"})
-    assert page.faults() == []
+    assert browser.faults() == []
 
 
 @pytest.fixture

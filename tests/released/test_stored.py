@@ -6,16 +6,18 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from pyllama import LLM, ConfigError
 from pyllama.modelfile import open_model, resolve_model
+from pyllama.server import ServerOptions, Service
 from tests.released.records import RECORDS, SERVE, read
-from tests.support.browser import Page, chromium
 from tests.support.checkpoints import write_checkpoint
 from tests.support.http import server_process
+from tests.support.page import Page, serve_at_new_address
 from tests.support.replies import random_prompt
 from tests.support.tiny_models import CASES, write_model
 
@@ -121,25 +123,38 @@ opening.onsuccess = () => done(opening.result.close());
 """
 
 
-def test_the_pages_conversations_settings_and_drafts(client):
+@pytest.fixture
+def page_url():
+    with ExitStack() as stack:
+        yield serve_at_new_address(stack, Service(ServerOptions(api_keys=["secret"])))
+
+
+def test_the_pages_conversations_settings_and_drafts(page_url, browser):
     stored = json.loads((RECORDS / "browser.json").read_text())
-    with chromium() as driver:
-        page = Page(driver)
-        driver.get(f"{client.url}/health")  # the page's origin, without the page
-        driver.execute_async_script(STORE, stored)
-        page.open(client.url)
-        page.shows("#conversations a", "Second chat", "First question")
-        assert page.find("#draft").get_property("value") == "A new draft"
+    page = Page(browser)
+    browser.get(f"{page_url}/health")  # the page's origin, without the page
+    browser.execute_async_script(STORE, stored)
+    page.open(page_url)
+    page.shows("#conversations a", "Second chat", "First question")
+    assert page.find("#draft").get_property("value") == "A new draft"
 
-        page.press("First question")
-        page.says("First question", "Another answer", "And then?", "Grüße 👋")
-        assert page.find("#draft").get_property("value") == "An unsent draft"
-        page.press("Previous version")
-        page.says("First question", "An answer")
-        page.find("#messages summary").click()
-        page.wait(lambda: "Let me think" in page.find("#messages").text)
+    page.press("First question")
+    page.says("First question", "Another answer", "And then?", "Grüße 👋")
+    assert page.find("#draft").get_property("value") == "An unsent draft"
+    page.press("Previous version")
+    page.says("First question", "An answer")
+    page.find("#messages summary").click()
+    page.wait(lambda: "Let me think" in page.find("#messages").text)
 
-        page.press("Settings")
-        settings = json.loads(stored["localStorage"]["pyllama / settings"])
-        assert {name: page.find(f"#settings [name={name}]").get_property("value") for name in settings} == settings
-        assert page.faults() == []
+    page.press("Export")
+    exported = json.loads(page.download("All conversations as JSON", "pyllama conversations.json"))
+    stored["conversations"][0]["leaf"] = 1
+    assert exported["conversations"] == stored["conversations"]
+    page.reload()
+    page.shows("#draft", "An unsent draft")
+
+    page.press("Settings")
+    settings = json.loads(stored["localStorage"]["pyllama / settings"])
+    assert {name: page.find(f"#settings [name={name}]").get_property("value") for name in settings} == settings
+    browser.get("about:blank")
+    assert browser.faults() == []

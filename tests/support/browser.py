@@ -1,25 +1,25 @@
-"""Headless Chromium, and the chat page as a user handles it."""
+"""Headless Chromium and Firefox, which reach nothing but this machine."""
 
 import os
 import shutil
 from contextlib import contextmanager
 
 from selenium import webdriver
-from selenium.webdriver.common.by import By
-from selenium.webdriver.common.keys import Keys
-from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support.missing import missing
-from tests.support.scripted_engine import PATIENCE
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-DRIVER = shutil.which("chromedriver")
+WINDOW = {"width": 1200, "height": 800}
 
-_FLAGS = [
+_CHROMIUM_FLAGS = [
     "--headless",
     "--disable-gpu",
     "--disable-dev-shm-usage",
-    "--window-size=1200,800",
+    "--window-size={width},{height}".format(**WINDOW),
+    "--force-prefers-reduced-motion",  # an animation that is drawn in software keeps a core busy
+    # Processes take long to start.
+    "--disable-site-isolation-trials",
+    "--disable-features=BackForwardCache,RenderDocument,ProactivelySwapBrowsingInstance",
+    "--enable-features=NetworkServiceInProcess2",
     # Chromium would otherwise call its maker.
     "--disable-background-networking",
     "--disable-component-update",
@@ -29,92 +29,98 @@ _FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_FIREFOX_PREFERENCES = {
+    # And so would Firefox.
+    "network.dns.disabled": True,
+    "network.proxy.type": 0,
+    "network.trr.mode": 5,
+    "datareporting.healthreport.uploadEnabled": False,
+    "toolkit.telemetry.enabled": False,
+    # A process for each site, and a spare one, take long to start.
+    "fission.autostart": False,
+    "dom.ipc.processCount": 1,
+    "dom.ipc.processPrelaunch.enabled": False,
+    "devtools.jsonview.enabled": False,
+    "browser.download.folderList": 2,
+    "browser.download.alwaysOpenPanel": False,
+    "ui.prefersReducedMotion": 1,
+    "ui.caretBlinkTime": 0,
+    "browser.cache.disk.enable": False,
+    "places.history.enabled": False,
+    "extensions.webextensions.remote": False,
+    "toolkit.storage.synchronous": 0,
+}
 
 
-@contextmanager
-def chromium():
-    if not (CHROMIUM and DRIVER):
-        missing("the page's tests need chromium and chromedriver on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = CHROMIUM
-    for flag in _FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else []):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    with webdriver.Chrome(options, webdriver.ChromeService(DRIVER)) as driver:
-        yield driver
+def _program(*names):
+    path = next(filter(None, map(shutil.which, names)), None)
+    return path or missing(f"the page's tests need {' or '.join(names)} on the PATH")
 
 
-class Page:
-    def __init__(self, driver):
-        self.driver = driver
-        self.run = driver.execute_script
+class Chromium(webdriver.Chrome):
+    def __init__(self, downloads):
+        self._downloads = downloads
+        options = webdriver.ChromeOptions()
+        options.binary_location = _program("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+        for flag in _CHROMIUM_FLAGS + (["--no-sandbox"] if os.geteuid() == 0 else []):
+            options.add_argument(flag)
+        options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+        super().__init__(options, webdriver.ChromeService(_program("chromedriver")))
 
-    def open(self, url):
-        self.driver.get(url)
-        self.find("#sidebar [aria-current]")
-
-    def reload(self):
-        self.driver.refresh()
-        self.find("#sidebar [aria-current]")
-
-    def wait(self, condition, describe=lambda: ""):
-        try:
-            return WebDriverWait(self.driver, PATIENCE, poll_frequency=0.05).until(lambda _: condition())
-        except Exception as error:
-            error.add_note(describe())
-            raise
-
-    def find(self, selector):
-        """The last match, once there is one."""
-        return self.wait(lambda: self.driver.find_elements(By.CSS_SELECTOR, selector), lambda: selector)[-1]
-
-    def texts(self, selector):
-        """Of the matches that can be seen."""
-        script = "return [...document.querySelectorAll(arguments[0])].filter(n => n.checkVisibility())"
-        return self.run(f"{script}.map(n => n.innerText)", selector)
-
-    def shows(self, selector, *texts):
-        """Waits until the visible matches read exactly so."""
-        self.wait(lambda: self.texts(selector) == list(texts), lambda: f"{selector}: {self.texts(selector)}")
-
-    def says(self, *messages):
-        """Waits until these are the messages of the conversation."""
-        self.shows(".bubble, article > .markdown:not(:empty)", *messages)
-
-    def press(self, label):
-        """The last button of that name, once it can be pressed."""
-        script = """return [...document.querySelectorAll("button, a")].findLast(
-            n => (n.ariaLabel ?? n.innerText) === arguments[0] && n.checkVisibility() && !n.disabled)"""
-        self.wait(lambda: self.run(script, label), lambda: f"no button {label}").click()
-
-    def type(self, *keys):
-        """Into whatever has the focus."""
-        self.driver.switch_to.active_element.send_keys(*keys)
-
-    def send(self, text):
-        self.find("#send:not([hidden])")
-        self.find("#draft").send_keys(text, Keys.ENTER)
-
-    @contextmanager
-    def second_tab(self, url):
-        first = self.driver.current_window_handle
-        self.driver.switch_to.new_window("tab")
-        try:
-            self.open(url)
-            yield
-        finally:
-            self.driver.close()
-            self.driver.switch_to.window(first)
-
-    @contextmanager
-    def phone(self):
-        metrics = {"width": 360, "height": 640, "deviceScaleFactor": 1, "mobile": True}
-        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-        try:
-            yield
-        finally:
-            self.driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+    @property
+    def downloads(self):
+        """The folder. It is named each time, since the driver names another one when it opens a tab."""
+        self.execute_cdp_cmd("Browser.setDownloadBehavior", {"behavior": "allow", "downloadPath": str(self._downloads)})
+        return self._downloads
 
     def faults(self):
         """Uncaught errors and breaches of the security policy since the last call. An error status is neither."""
-        return [entry["message"] for entry in self.driver.get_log("browser") if entry["source"] != "network"]
+        return [entry["message"] for entry in self.get_log("browser") if entry["source"] != "network"]
+
+    @contextmanager
+    def screen(self, width, height):
+        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": width < height}
+        self.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+        try:
+            yield
+        finally:
+            self.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
+
+
+class Firefox(webdriver.Firefox):
+    def __init__(self, downloads):
+        self.downloads = downloads
+        options = webdriver.FirefoxOptions()
+        options.binary_location = _program("firefox-esr", "firefox")
+        for flag in ("--headless", *(f"--{side}={pixels}" for side, pixels in WINDOW.items())):
+            options.add_argument(flag)
+        for name, value in (_FIREFOX_PREFERENCES | {"browser.download.dir": str(downloads)}).items():
+            options.set_preference(name, value)
+        options.enable_bidi = True
+        options.unhandled_prompt_behavior = "ignore"
+        super().__init__(options, webdriver.FirefoxService(_program("geckodriver")))
+        self._faults = []
+        self.script.add_javascript_error_handler(lambda entry: self._faults.append(entry.text))
+
+    def execute_script(self, script, *arguments):
+        """Its scripts run in a sandbox, where `import` would give second copies of the page's modules."""
+        if "import(" in script:
+            lend = "window.load = (path) => import(new URL(path, location))"
+            self.script.evaluate(expression=lend, target={"context": self.current_window_handle}, await_promise=False)
+        return super().execute_script(script.replace("import(", "window.load("), *arguments)
+
+    def faults(self):
+        found, self._faults = self._faults, []
+        return found
+
+    @contextmanager
+    def screen(self, width, height):
+        tab = self.current_window_handle
+        self.browsing_context.set_viewport(context=tab, viewport={"width": width, "height": height})
+        try:
+            yield
+        finally:
+            self.browsing_context.set_viewport(context=tab, viewport=WINDOW)
+
+
+BROWSERS = {"chromium": Chromium, "firefox": Firefox}

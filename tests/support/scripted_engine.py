@@ -67,14 +67,19 @@ class Ticket:
                 ending = "stop"
                 break
         if ending:
-            self._end(ending)
+            self.end(ending)
+
+    def say(self, text):
+        """More of a reply that has not ended, as one token."""
+        self._count += 1
+        self.send(Token(0, text, None, []))
 
     def cancel(self):
         if not self._ended:
-            self._end("cancelled")
+            self.end("cancelled")
             self.cancelled.set()
 
-    def _end(self, ending):
+    def end(self, ending):
         self._ended = True
         timings = Timings(1, len(self.request.prompt), 0.5, self._count, 2.0, 0.0)
         done = Done(ending, self._stream.flush(), self._stream.stop_string, timings)

@@ -1,7 +1,11 @@
 """What the status view shows. It is the page's own, so its shape may change with the page."""
 
+from pathlib import Path
+
+from pyllama.hardware.cgroup import read_cgroup
+from pyllama.hardware.usage import machine_usage, process_usage
 from pyllama.server.http import wire
-from pyllama.server.http.wire import Response
+from pyllama.server.http.wire import Json, Response
 from pyllama.server.service import Call
 
 _REQUEST_FIELDS = ("id", "max_tokens", "prompt_tokens", "cached_tokens", "computed_tokens", "generated_tokens")
@@ -29,6 +33,7 @@ async def overview(call: Call) -> Response:
                 "disk_bytes": status.disk_bytes,
                 "disk_limit": status.disk_limit,
             },
+            "memory": _memory(),
             "slots": len(status.slots),
             "running": running if call.options.slots else None,  # --no-slots keeps single requests private
             "busy": len(running),
@@ -36,3 +41,13 @@ async def overview(call: Call) -> Response:
             "totals": {name: getattr(status.totals, name) for name in _TOTALS + _SOURCES},
         }
     )
+
+
+def _memory() -> Json:
+    machine = machine_usage()
+    return {
+        "resident": process_usage().resident,
+        "limit": read_cgroup(Path("/")).memory_limit,
+        "total": machine.memory,
+        "available": machine.available,
+    }

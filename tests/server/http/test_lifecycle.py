@@ -84,7 +84,7 @@ def test_a_reply_may_take_longer_than_the_timeout(serve, engine):
     call, ticket = client.send("POST", "/completion", ANYWHERE), engine.next_ticket()
     with client.connect() as later:
         assert later.recv(1) == b""  # so the timeout has passed for the call as well
-    ticket._end("eos")
+    ticket.end("eos")
     assert finish(call).status == 200
 
 

@@ -1,145 +1,100 @@
-// The open conversation: its messages, the box to type in, and what the buttons do.
+// The open conversation: its messages, and the box to type in.
 
-import { add, branch, choose, newConversation, versions } from "./conversation.js";
-import { byId, fitToText, isSendKey, setChildren } from "./dom.js";
-import { ReplyView, UserView } from "./message.js";
-import { recall, remember } from "./remembered.js";
-import { running, write } from "./replies.js";
-import { conversations, save } from "./store.js";
+import { ask, includeAll, isBusy } from "./actions.js";
+import { changed } from "./changes.js";
+import { branch, versions } from "./conversation.js";
+import { button, byId, element, fitToText, setChildren } from "./dom.js";
+import { adoptDrafts, keepDraft } from "./drafts.js";
+import { Editor } from "./editor.js";
+import { focusHome } from "./focus.js";
+import { skippedOf, wasRefused } from "./prompt.js";
+import { QuestionView } from "./question.js";
+import { ReplyView } from "./reply.js";
+import { runsIn, stop, upToDate } from "./runs.js";
+import { follow } from "./scrolling.js";
 
-const NEAR_END = 8; // pixels
-
-const draft = byId("draft");
-const scroller = byId("scroller");
+const editor = new Editor(byId("composer"), send);
+const cut = element(
+  "p",
+  { className: "notice cut" },
+  element("span", {}, "The messages above are left out, to make room in the context."),
+  button("Include them", () => includeAll(openId)),
+);
 let openId = ""; // empty for a new chat
 let views = new Map(); // by the place of the message
-let frame = 0;
-let follows = true; // the view stays at the end, until the reader scrolls up
 
-const current = () => conversations.get(openId);
-const draftName = (id) => `draft ${id}`;
+export const openConversation = () => upToDate(openId);
 
 export function openChat(id) {
   if (id !== openId) views = new Map();
   openId = id;
-  draft.value = recall(draftName(id), "");
-  fitToText(draft);
-  showChat({ toEnd: true });
-  focusDraft();
+  showChat();
+  fitToText(editor.field);
+  follow({ again: true });
+  focusHome();
+  adoptDrafts(id);
 }
 
-export function forgetDraft(id) {
-  remember(draftName(id), "");
-}
-
-export function showChat({ toEnd = false } = {}) {
-  const conversation = current();
-  const run = running.get(openId);
+export function showChat() {
+  const conversation = openConversation();
   const messages = conversation ? branch(conversation) : [];
+  const skipped = conversation ? skippedOf(conversation, messages) : 0;
+  const newView = (message) => new (message.role === "user" ? QuestionView : ReplyView)(openId, message);
+  const isNew = messages.length > 0 && !views.has(messages.at(-1).place);
+  const runs = runsIn(openId);
   views = new Map(messages.map((message) => [message.place, views.get(message.place) ?? newView(message)]));
-  for (const message of messages) views.get(message.place).show(message, versions(conversation, message), run);
+  for (const [i, message] of messages.entries()) {
+    views.get(message.place).show(message, {
+      versions: versions(conversation, message),
+      run: runs.find(({ reply }) => reply === message),
+      leftOut: i < skipped || wasRefused(messages[i + 1]),
+      last: i === messages.length - 1,
+      hasOldTurns: i - 1 > (i > skipped ? skipped : 0),
+    });
+  }
   const nodes = Array.from(views.values(), (view) => view.node);
+  if (skipped) nodes.splice(skipped, 0, cut);
   setChildren(byId("messages"), nodes);
   byId("welcome").hidden = messages.length > 0;
-  byId("send").hidden = Boolean(run);
-  byId("stop").hidden = !run;
-  follows ||= toEnd;
-  follow();
+  showComposer();
+  follow({ again: isNew && isBusy(openId) && !messages.at(-1).content });
 }
 
-function follow() {
-  if (follows) scroller.scrollTop = scroller.scrollHeight;
-}
-
-/** Tokens can come faster than the screen is drawn. */
-function showSoon() {
-  frame ||= requestAnimationFrame(() => {
-    frame = 0;
-    showChat();
-  });
-}
-
-/** Not on a touch screen, where the keyboard would cover the reply. */
-function focusDraft() {
-  if (!matchMedia("(pointer: coarse)").matches) draft.focus();
-}
-
-const newView = (message) => new (message.role === "user" ? UserView : ReplyView)(message, actions);
-
-const actions = {
-  edit(message, text) {
-    add(current(), "user", text, message.parent);
-    answer(current());
-  },
-
-  regenerate(message) {
-    const conversation = current();
-    conversation.leaf = message.parent;
-    // A reply that never began is not worth keeping as a version.
-    const unused = !message.content && !message.reasoning && message === conversation.messages.at(-1);
-    if (unused) conversation.messages.pop();
-    answer(conversation);
-  },
-
-  choose(message, forwards) {
-    choose(current(), message);
-    save(current());
-    const { previous, next } = views.get(message.place);
-    (previous.disabled || (forwards && !next.disabled) ? next : previous).focus();
-  },
-};
-
-async function answer(conversation) {
-  const reply = add(conversation, "assistant", "");
-  const written = write(conversation, reply, showSoon);
-  byId("announcer").textContent = "";
-  showChat({ toEnd: true });
-  focusDraft();
-  await written;
-  byId("announcer").textContent = reply.error ?? "The reply has ended.";
+/** Stop has a place of its own, since in that of Send it would get the second click of a double click. */
+function showComposer() {
+  const busy = isBusy(openId);
+  editor.show(openId);
+  byId("send").ariaDisabled = busy;
+  byId("stop").hidden = !runsIn(openId).length;
+  byId("hint").hidden ||= !busy;
 }
 
 function send() {
-  if (running.has(openId) || !draft.value.trim()) return;
-  const conversation = current() ?? newConversation();
-  add(conversation, "user", draft.value);
-  remember(draftName(openId), "");
-  draft.value = "";
-  fitToText(draft);
-  openId = conversation.id;
+  if (editor.isBlank) return;
+  byId("hint").hidden = !isBusy(openId);
+  if (isBusy(openId)) return;
+  const { draft } = editor;
+  keepDraft(openId, null);
+  openId = ask(openId, draft);
   history.replaceState(null, "", `#chat/${openId}`);
-  answer(conversation);
-}
-
-function stop() {
-  running.get(openId)?.stop();
-  focusDraft();
+  changed();
 }
 
 export function setUpChat() {
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
     send();
+    focusHome();
   };
-  byId("stop").onclick = stop;
-  let top = 0;
-  scroller.onscroll = () => {
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END;
-    follows = atEnd || (follows && scroller.scrollTop >= top);
-    top = scroller.scrollTop;
-  };
-  new ResizeObserver(follow).observe(scroller);
-  draft.oninput = () => {
-    fitToText(draft);
-    remember(draftName(openId), draft.value);
-  };
-  draft.onkeydown = (event) => {
-    if (!isSendKey(event)) return;
-    event.preventDefault();
-    send();
-  };
+  byId("stop").onclick = () => stop(openId);
   addEventListener("keydown", (event) => {
-    const meantElsewhere = event.defaultPrevented || event.isComposing || byId("settings").open;
-    if (event.key === "Escape" && !meantElsewhere && !byId("chat").hidden) stop();
+    const meantElsewhere = event.defaultPrevented || event.isComposing || document.querySelector("dialog[open]");
+    if (event.key === "Escape" && !meantElsewhere && !byId("chat").hidden) stop(openId);
+  });
+  // Anywhere on the page, since a browser would leave it to show the file.
+  addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+  addEventListener("drop", (event) => {
+    editor.drop(event);
+    if (event.defaultPrevented && byId("chat").hidden) location.hash = openId && `chat/${openId}`;
   });
 }

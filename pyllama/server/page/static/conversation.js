@@ -1,13 +1,15 @@
 // A conversation is a tree of messages: editing or regenerating adds a version beside the old one and loses nothing.
 // It is plain data, so that it can be stored as it is. A message's `parent` and the `leaf` are places in `messages`.
+// It may have a `title`, and as `cutAfter` the place up to which the model is not sent it. A question may have `files`.
 
-const ROOT = -1;
-const TITLE_LENGTH = 80;
+export const ROOT = -1;
+export const TITLE_LENGTH = 80;
 
-export function newConversation() {
-  const id = crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
-  return { id, updated: 0, messages: [], leaf: ROOT };
-}
+export const newId = () => crypto.getRandomValues(new BigUint64Array(1))[0].toString(36);
+
+export const newConversation = () => ({ id: newId(), updated: 0, messages: [], leaf: ROOT });
+
+export const isEmpty = (reply) => !reply.content && !reply.reasoning;
 
 /** Adds a message, and makes its branch the one that is shown. */
 export function add(conversation, role, content, parent = conversation.leaf) {
@@ -36,17 +38,23 @@ export function choose(conversation, message) {
   conversation.leaf = [...below].at(-1);
 }
 
-export function title(conversation) {
-  return branch(conversation)[0].content.trim().slice(0, TITLE_LENGTH);
+/** Shows `reply`, a new version, with a copy of what was shown after the old one. */
+export function carryOver(conversation, later, reply) {
+  conversation.leaf = reply.place;
+  for (const message of later) {
+    const copy = add(conversation, message.role, "");
+    Object.assign(copy, { ...message, place: copy.place, parent: copy.parent });
+  }
 }
 
-/** What the model is sent for `reply`. Many templates insist on alternating turns, so unanswered ones are joined. */
-export function history(conversation, reply) {
-  const turns = [];
-  for (const { role, content, reasoning } of branch(conversation, reply.parent)) {
-    if (!content) continue;
-    if (turns.at(-1)?.role === role) turns.at(-1).content += `\n\n${content}`;
-    else turns.push({ role, content, reasoning_content: reasoning || undefined });
-  }
-  return turns;
+export function title(conversation) {
+  const [{ content, files }] = branch(conversation);
+  return conversation.title || (content.trim() || (files?.[0]?.name ?? "")).slice(0, TITLE_LENGTH);
+}
+
+/** Whether each of the lower-case `words` is somewhere in it, in any version. */
+export function contains(conversation, words) {
+  const parts = conversation.messages.flatMap(({ content, files = [] }) => [content, ...files.flatMap(Object.values)]);
+  const text = [conversation.title, ...parts].join("\n").toLowerCase();
+  return words.every((word) => text.includes(word));
 }

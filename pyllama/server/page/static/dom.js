@@ -2,7 +2,10 @@
 
 const ICONS = {
   check: "M5 13l4 4L19 7",
+  clip: "M19 11l-7 7a4.2 4.2 0 0 1-6-6l7-7a2.8 2.8 0 0 1 4 4l-7 7a1.4 1.4 0 0 1-2-2l6-6",
+  close: "M6 6l12 12M18 6L6 18",
   copy: "M9 9h11v11H9zM5 15H4V4h11v1",
+  download: "M12 4v11M7 11l5 5 5-5M5 20h14",
   edit: "M4 20l1-4L16 5l3 3L8 19zM14 7l3 3",
   left: "M14 6l-6 6 6 6",
   menu: "M4 6h16M4 12h16M4 18h16",
@@ -14,8 +17,11 @@ const ICONS = {
   sliders: "M4 7h9M17 7h3M4 17h3M11 17h9M15 4v6M9 14v6",
   stop: "M7 7h10v10H7z",
   trash: "M4 7h16M9 7V4h6v3M6 7l1 13h10l1-13",
+  upload: "M12 16V5M7 9l5-5 5 5M5 20h14",
 };
 const SVG = "http://www.w3.org/2000/svg";
+
+export const isTouch = () => matchMedia("(pointer: coarse)").matches;
 
 export const byId = (id) => document.getElementById(id);
 
@@ -37,25 +43,28 @@ export function icon(name) {
 }
 
 export function iconButton(name, label, onclick) {
-  const button = element("button", { type: "button", className: "quiet small", title: label, onclick }, icon(name));
-  button.setAttribute("aria-label", label);
-  return button;
+  return Object.assign(button(icon(name), onclick, "quiet small"), { title: label, ariaLabel: label });
 }
 
+export const button = (label, onclick, className = "") =>
+  element("button", { type: "button", className, onclick }, label);
+
 export function copyButton(label, text) {
-  const button = iconButton("copy", label, () => {
+  const node = iconButton("copy", label, () => {
     // navigator.clipboard is missing on plain HTTP, which is how a server on another machine is usually reached.
     const holder = element("textarea", { className: "unseen", value: text(), readOnly: true });
     document.body.append(holder);
     holder.select();
     const copied = document.execCommand("copy");
     holder.remove();
-    button.focus({ preventScroll: true });
+    node.focus({ preventScroll: true });
     if (!copied) return;
-    button.replaceChildren(icon("check"));
-    setTimeout(() => button.replaceChildren(icon("copy")), 1500);
+    node.replaceChildren(icon("check"));
+    setTimeout(() => node.replaceChildren(icon("copy")), 1500);
   });
-  return button;
+  // A growing reply moves the button away between the press and the release.
+  node.onpointerdown = ({ pointerId }) => node.setPointerCapture(pointerId);
+  return node;
 }
 
 /** Makes `nodes` the children of `parent`. Those that stay are not touched, so they keep focus and selection. */
@@ -81,6 +90,6 @@ export function fitToText(textarea) {
 
 /** Whether a key press sends what was typed. A touch keyboard has no Shift+Enter, so its Enter makes a new line. */
 export function isSendKey(event) {
-  const sends = event.ctrlKey || event.metaKey || !(event.shiftKey || matchMedia("(pointer: coarse)").matches);
+  const sends = event.ctrlKey || event.metaKey || !(event.shiftKey || isTouch());
   return event.key === "Enter" && !event.isComposing && sends;
 }

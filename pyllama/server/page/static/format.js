@@ -1,4 +1,6 @@
-// Numbers as people read them.
+// Numbers and dates as people read them.
+
+const DATES = new Intl.DateTimeFormat("en", { dateStyle: "medium" });
 
 export const count = (value) => Math.round(value).toLocaleString("en");
 
@@ -17,5 +19,12 @@ export function bytes(value) {
 
 export function duration(seconds) {
   const whole = Math.max(1, Math.round(seconds));
+  if (whole >= 3600) return `${Math.floor(whole / 3600)} h ${Math.floor(whole / 60) % 60} min`;
   return whole < 60 ? `${whole} s` : `${Math.floor(whole / 60)} min ${whole % 60} s`;
+}
+
+export function day(time) {
+  const midnight = (date) => date.setHours(0, 0, 0, 0);
+  const daysAgo = Math.round((midnight(new Date()) - midnight(new Date(time))) / 86400000);
+  return ["Today", "Yesterday"][daysAgo] ?? DATES.format(time);
 }

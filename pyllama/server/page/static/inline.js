@@ -1,6 +1,9 @@
-// The Markdown inside a line: emphasis, code and links. HTML stays text, and an image becomes a link to it.
+// The Markdown inside a line: emphasis, code, formulas and links. HTML stays text, and an image becomes a link to it.
 
 import { element } from "./dom.js";
+import { Formula } from "./formula.js";
+import { closes, escapes, opens } from "./marks.js";
+import { FORMULA } from "./tex.js";
 
 const SAFE_SCHEMES = ["http:", "https:", "mailto:"];
 const MAX_OPEN = 32; // marks that wait for their partner; this bounds both the nesting and the search
@@ -9,8 +12,9 @@ const ENTITIES = { amp: "&", lt: "<", gt: ">", quot: '"', apos: "'", nbsp: "\u00
 // Every repeat that can fail is bounded, so that no text takes quadratic time.
 const TOKEN = new RegExp(
   Object.entries({
-    formula: /\\\(.{1,500}?\\\)|\$\$.{1,500}?\$\$|(?<![\w$])\$(?![\s\d])[^$`\n]{1,200}(?<!\s)\$(?![\w$])/,
-    escape: /\\[!-/:-@[-`{-~]/,
+    formula: FORMULA,
+    backslash: /\\/,
+    name: /(?<!\w)__\w{1,100}__(?!\w)/,
     ticks: /`+/,
     mark: /\*+|_+|~+/,
     open: /!?\[/,
@@ -62,13 +66,21 @@ class Reader {
     this[Object.keys(match.groups).find((name) => match.groups[name])](match[0]);
   }
 
-  /** TeX is not typeset, but its backslashes, stars and underscores must survive. */
   formula(token) {
-    this.nodes.push(element("span", { className: "formula" }, token));
+    const formula = new Formula(token);
+    // One on display breaks the line by itself.
+    if (formula.display && this.nodes.at(-1)?.endsWith?.("\n")) this.nodes.push(this.nodes.pop().slice(0, -1));
+    if (formula.display && this.text[this.at] === "\n") this.at++;
+    this.nodes.push(formula);
   }
 
-  escape(token) {
-    this.nodes.push(token[1]);
+  backslash(token) {
+    this.nodes.push(escapes(this.text, this.at - 1) ? this.text[this.at++] : token);
+  }
+
+  /** Such as __init__. */
+  name(token) {
+    this.nodes.push(token);
   }
 
   entity(token) {
@@ -92,9 +104,10 @@ class Reader {
   }
 
   address(token) {
-    const url = token[0] === "<" ? token.slice(1, -1) : token.replace(/[.,;:!?'"*_~]{1,20}$/, "");
-    if (token[0] !== "<") this.at -= token.length - url.length;
-    this.nodes.push(link(url, [url]) ?? url);
+    const address = token[0] === "<" ? token.slice(1, -1) : token.replace(/[.,;:!?'"*_~]{1,20}$/, "");
+    if (token[0] !== "<") this.at -= token.length - address.length;
+    const url = safeUrl(address);
+    this.nodes.push(url ? link(url, [address]) : address);
   }
 
   open(token) {
@@ -105,28 +118,29 @@ class Reader {
     const found = this.waiting.findLastIndex(({ sign }) => sign === "[");
     TARGET.lastIndex = this.at;
     const target = found >= 0 && TARGET.exec(this.text);
-    if (!target) {
+    const url = target && safeUrl(target[1] ?? target[2]);
+    if (!url) {
       if (found >= 0) this.waiting.splice(found, 1);
       return this.nodes.push(token);
     }
     const [opening, ...label] = this.nodes.splice(this.waiting.splice(found)[0].place);
     if (opening === "![") label.unshift(label.length ? "Image: " : "Image");
-    const url = target[1] ?? target[2];
     this.at = TARGET.lastIndex;
-    this.nodes.push(link(url, label) ?? element("span", {}, label, ` (${url})`));
+    this.nodes.push(link(url, label));
   }
 
   mark(token) {
     const sign = token[0];
     if (sign === "~" ? token.length !== 2 : token.length > 3) return this.nodes.push(token);
-    const before = this.text[this.at - token.length - 1] ?? " ";
-    const after = this.text[this.at] ?? " ";
-    const closes = touches(sign, before, after);
+    const start = this.at - token.length;
+    const earlier = this.text.slice(Math.max(0, start - 40), start);
+    const later = this.text.slice(this.at, this.at + 2);
     let left = token.length;
-    while (closes && left) {
+    while (left && closes(token, earlier, later)) {
       const found = this.waiting.findLastIndex((mark) => mark.sign === sign);
       if (found < 0) break;
       const { place } = this.waiting[found];
+      if (token.length + this.nodes[place].length === 3) break; // one mark does not pair with two
       const used = Math.min(2, left, this.nodes[place].length);
       const tag = sign === "~" ? "del" : used === 2 ? "strong" : "em";
       this.nodes.push(element(tag, {}, this.nodes.splice(place + 1)));
@@ -134,7 +148,7 @@ class Reader {
       this.waiting.length = found + (this.nodes[place] ? 1 : 0);
       left -= used;
     }
-    if (left && touches(sign, after, before)) this.wait(sign, sign.repeat(left));
+    if (left && opens(token, earlier, later)) this.wait(sign, sign.repeat(left));
     else this.nodes.push(sign.repeat(left));
   }
 
@@ -144,17 +158,14 @@ class Reader {
   }
 }
 
-/** Whether a mark can enclose text on the side where `inner` is. The underscores of snake_case cannot. */
-function touches(sign, inner, outer) {
-  if (/\s/.test(inner)) return false;
-  return sign === "_" ? !/[\p{L}\p{N}]/u.test(outer) : !(/[!-/:-@[-`{-~]/.test(inner) && /[a-z\d]/i.test(outer));
+/** Null unless the address is absolute and of a harmless scheme. */
+function safeUrl(address) {
+  const url = URL.canParse(address) && new URL(address);
+  return url && SAFE_SCHEMES.includes(url.protocol) ? url.href : null;
 }
 
-/** Null unless the address is absolute and of a harmless scheme. */
-function link(address, label) {
-  const url = URL.canParse(address) && new URL(address);
-  if (!url || !SAFE_SCHEMES.includes(url.protocol)) return null;
-  const node = element("a", { href: url.href, title: url.href, target: "_blank", rel: "noopener noreferrer" }, label);
+function link(href, label) {
+  const node = element("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, label);
   for (const inner of node.querySelectorAll("a")) inner.replaceWith(inner.textContent);
   return node;
 }

@@ -1,30 +1,23 @@
 // Shows Markdown that is still growing.
 
 import { parse } from "./blocks.js";
-import { copyButton, element, setChildren } from "./dom.js";
-import { highlight } from "./highlight.js";
+import { CodeBlock } from "./code.js";
+import { element, setChildren } from "./dom.js";
 import { inline } from "./inline.js";
+import { morph } from "./morph.js";
 
 const BUILDERS = {
   paragraph: ({ text }) => element("p", { dir: "auto" }, inline(text)),
   heading: ({ level, text }) => element(`h${level}`, { dir: "auto" }, inline(text)),
   rule: () => element("hr"),
-  formula: ({ text }) => element("div", { className: "formula" }, text),
+  code: (block) => new CodeBlock(block),
   quote: ({ blocks }) => element("blockquote", {}, blocks.map(build)),
 
   list({ start, items }) {
-    const entries = items.map((blocks) => element("li", {}, blocks.map(build)));
-    return start === null ? element("ul", {}, entries) : element("ol", { start }, entries);
-  },
-
-  code({ language, text }) {
-    const copy = copyButton("Copy code", () => text);
-    return element(
-      "figure",
-      {},
-      element("figcaption", {}, element("span", {}, language), copy),
-      element("pre", {}, element("code", {}, highlight(text, language))),
+    const entries = items.map(({ number, blocks }) =>
+      element("li", number ? { value: number } : {}, blocks.map(build)),
     );
+    return start === null ? element("ul", {}, entries) : element("ol", { start }, entries);
   },
 
   table({ columns, head, rows }) {
@@ -48,13 +41,14 @@ export class Markdown {
   #text = "";
   #shown = [];
 
-  /** Only the blocks that changed are built anew, so the reader can select and copy while the reply goes on. */
+  /** Only what has changed is touched, so the reader can select and copy while the reply goes on. */
   show(text) {
     if (text === this.#text) return;
     this.#text = text;
-    this.#shown = parse(text).map((block, i) =>
-      this.#shown[i]?.source === block.source ? this.#shown[i] : { source: block.source, node: build(block) },
-    );
+    this.#shown = parse(text).map((block, i) => {
+      const [before, key] = [this.#shown[i], JSON.stringify(block)];
+      return before?.key === key ? before : { key, node: morph(before?.node, build(block)) };
+    });
     const nodes = this.#shown.map(({ node }) => node);
     setChildren(this.node, nodes);
   }

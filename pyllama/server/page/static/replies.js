@@ -1,52 +1,75 @@
 // Has the model write replies. They go on while another conversation, or the status, is shown.
 
 import { streamChat } from "./api.js";
-import { check, isLoading } from "./connection.js";
-import { history } from "./conversation.js";
-import { chatRequest } from "./settings.js";
-import { conversations, save, store } from "./store.js";
+import { check, mustWait, server } from "./connection.js";
+import { diagnose, findCut, isTooLong } from "./overflow.js";
+import { advance, noteSpeed } from "./progress.js";
+import { requestFor } from "./prompt.js";
+import { begin, end, save, share } from "./runs.js";
+import { conversations, update } from "./store.js";
+import { waitUntil } from "./timing.js";
 
+const TICK_MS = 1000; // for the time left
 const SAVE_MS = 2000; // the most of a reply that a crash of the browser loses
-const WAIT_MS = 200;
+const LEAVING_MS = 30000; // a page may also stay after all
 
-/** By conversation id: the `conversation`, its `reply`, the prompt's `progress`, and `stop()`. */
-export const running = new Map();
+// A browser cuts a page's connections as it leaves, which is no fault of the network.
+let leftAt = 0;
+addEventListener("beforeunload", () => (leftAt = Date.now()));
+const isLeaving = (error) => error.details?.code === 0 && Date.now() < leftAt + LEAVING_MS;
 
-/** False once it has been deleted, or changed in another tab. Saving it then would undo that. */
-const isCurrent = (conversation) => conversations.get(conversation.id) === conversation;
-
-store.addEventListener("change", () => {
-  for (const run of running.values()) if (!isCurrent(run.conversation)) run.stop();
-});
-
-/** Fills in `reply`, and calls `onChange` whenever it has more to show. A failure becomes the reply's `error`. */
-export async function write(conversation, reply, onChange) {
-  const abort = new AbortController();
-  const run = { conversation, reply, progress: null, stop: () => abort.abort() };
-  const keep = () => isCurrent(conversation) && save(conversation);
+/**
+ * Writes the `stored` reply, or the rest of it, and gives it once it has ended. A failure becomes its `error`, and
+ * `server` then tells which start of the server that was. With `shorten`, old turns are left out first.
+ */
+export async function write(id, stored, { shorten = false } = {}) {
   // It counts as stopped until the server says otherwise, which is also right if the page is closed meanwhile.
-  Object.assign(reply, { error: null, finish: "stopped" });
-  running.set(conversation.id, run);
-  save(conversation);
-  const saving = setInterval(keep, SAVE_MS);
-  addEventListener("pagehide", keep);
+  const reply = { ...stored, error: null, overflow: null, finish: "stopped" };
+  const [run, signal] = begin(id, reply);
+  const timers = [setInterval(share, TICK_MS, run), setInterval(() => run.unsaved && keep(run), SAVE_MS)];
   try {
-    while (isLoading() && !abort.signal.aborted) await new Promise((wake) => setTimeout(wake, WAIT_MS));
-    for await (const chunk of streamChat(chatRequest(history(conversation, reply)), abort.signal)) {
-      take(run, chunk);
-      onChange();
+    if (shorten) {
+      const place = await findCut(conversations.get(id), reply, signal);
+      await update(id, (conversation) => (conversation.cutAfter = place));
     }
+    await receive(run, signal);
   } catch (error) {
-    if (!abort.signal.aborted) {
-      reply.error = error.message;
-      check();
+    if (!signal.aborted && !isLeaving(error)) Object.assign(reply, await explain(run, error, signal));
+  }
+  timers.forEach(clearInterval);
+  if (reply.timings) noteSpeed(reply.timings);
+  await end(run);
+  return reply;
+}
+
+function keep(run) {
+  run.unsaved = false;
+  save(run);
+}
+
+/** A server that is loading, or wants a key, is waited for. */
+async function receive(run, signal) {
+  for (;;) {
+    await waitUntil(() => !mustWait() || signal.aborted);
+    try {
+      for await (const chunk of streamChat(requestFor(conversations.get(run.id), run.reply), signal)) take(run, chunk);
+      return;
+    } catch (error) {
+      if (signal.aborted || !error.details?.code) throw error;
+      await check();
+      if (run.progress || !mustWait()) throw error;
     }
   }
-  clearInterval(saving);
-  removeEventListener("pagehide", keep);
-  running.delete(conversation.id);
-  keep();
-  onChange();
+}
+
+async function explain({ id, reply }, error, signal) {
+  const failure = { error: error.message, server: server.started };
+  if (!isTooLong(error)) {
+    check();
+    return failure;
+  }
+  const unknown = { overflow: { part: "conversation", context: server.context } };
+  return { ...failure, ...(await diagnose(conversations.get(id), reply, signal).catch(() => unknown)) };
 }
 
 function take(run, chunk) {
@@ -56,9 +79,12 @@ function take(run, chunk) {
   reply.reasoning += delta?.reasoning_content ?? "";
   reply.finish = finish_reason ?? reply.finish;
   reply.timings = chunk.timings ?? reply.timings;
-  run.progress = chunk.prompt_progress ?? run.progress;
+  if (chunk.prompt_progress) run.progress = advance(run.progress, chunk.prompt_progress);
   if (delta?.reasoning_content) {
-    run.thinkingSince ??= performance.now();
+    run.thinkingSince ??= performance.now() - 1000 * (reply.thinkingSeconds ?? 0);
     reply.thinkingSeconds = (performance.now() - run.thinkingSince) / 1000;
   }
+  run.writing ||= Boolean(delta?.content || delta?.reasoning_content);
+  run.unsaved = true;
+  share(run);
 }

@@ -1,19 +1,10 @@
 // The settings and their dialog. Only what the user has filled in is sent, so the server's own defaults hold.
 
-import { byId, element } from "./dom.js";
+import { byId, element, isTouch } from "./dom.js";
+import { notify } from "./notices.js";
 import { recall, remember } from "./remembered.js";
+import { readNumber, SAMPLING } from "./sampling.js";
 
-const SAMPLING = {
-  temperature: { label: "Temperature", min: 0 },
-  top_k: { label: "Top-k", min: 0, step: 1 },
-  top_p: { label: "Top-p", min: 0, max: 1 },
-  min_p: { label: "Min-p", min: 0, max: 1 },
-  repeat_penalty: { label: "Repeat penalty", min: 0 },
-  presence_penalty: { label: "Presence penalty" },
-  dry_multiplier: { label: "DRY multiplier", min: 0 },
-  max_tokens: { label: "Max tokens", min: 1, step: 1 },
-  seed: { label: "Seed", min: 0, step: 1 },
-};
 const RANDOM_SEEDS = [-1, 2 ** 32 - 1];
 
 const dialog = byId("settings");
@@ -49,21 +40,62 @@ function applyTheme() {
   document.documentElement.style.colorScheme = values.theme ?? "";
 }
 
+export function openSettings() {
+  fill();
+  dialog.showModal();
+  if (!isTouch()) form.elements.system.focus();
+}
+
 function fill() {
-  for (const field of form.elements) if (field.name) field.value = values[field.name] ?? "";
+  for (const field of form.elements) if (field.name) field.value = field.dataset.saved = values[field.name] ?? "";
+  for (const name in SAMPLING) showProblem(form.elements[name], "");
+}
+
+function showProblem(field, problem) {
+  field.ariaInvalid = Boolean(problem);
+  byId(`${field.name}-problem`).textContent = problem;
+}
+
+/** Saves a field that the user has finished changing, or else gives what is wrong with it. */
+function commit(field) {
+  const isNumber = field.name in SAMPLING;
+  const edited = field.value !== field.dataset.saved;
+  const { value, problem = "" } = isNumber && edited ? readNumber(field.name, field.value) : { value: field.value };
+  if (isNumber) showProblem(field, problem);
+  if (edited && !problem) {
+    field.dataset.saved = field.value;
+    change(field.name, value);
+  }
+  return problem;
+}
+
+const fields = () => [...form.elements].filter((field) => field.name);
+
+function numberField([name, { label, inputMode = "decimal" }]) {
+  // An input of type number drops the characters that it does not expect, and so makes 7 of 0,7.
+  const input = element("input", { name, inputMode, autocomplete: "off" });
+  input.setAttribute("aria-describedby", `${name}-problem`);
+  const problem = element("small", { id: `${name}-problem`, className: "problem", role: "alert" });
+  return element("div", {}, element("label", {}, label, input), problem);
 }
 
 export function setUpSettings(onClose) {
-  const fields = Object.entries(SAMPLING).map(([name, { label, ...limits }]) =>
-    element("label", {}, label, element("input", { name, type: "number", step: "any", ...limits })),
-  );
-  byId("sampling").append(element("div", { className: "fields" }, fields));
-  form.oninput = ({ target }) => target.validity.valid && change(target.name, target.value);
-  dialog.onclose = onClose;
-  byId("open-settings").onclick = () => {
-    fill();
-    dialog.showModal();
+  byId("sampling").append(element("div", { className: "fields" }, Object.entries(SAMPLING).map(numberField)));
+  form.onchange = ({ target }) => commit(target);
+  byId("sampling").oninput = ({ target }) => showProblem(target, "");
+  form.elements.system.oninput = form.onchange; // it can be long, and any part of it is valid
+  form.onsubmit = (event) => {
+    const [refused] = fields().filter(commit);
+    if (!refused) return;
+    event.preventDefault();
+    refused.focus();
   };
+  dialog.onclose = () => {
+    const problems = fields().map(commit).filter(Boolean);
+    if (problems.length) notify(`Not saved: ${problems.join(" ")}`);
+    onClose();
+  };
+  byId("open-settings").onclick = openSettings;
   byId("reset-sampling").onclick = () => {
     for (const name in SAMPLING) change(name, "");
     fill();

@@ -1,9 +1,9 @@
-// The status view: throughput, requests, the KV cache, and where the weights and the threads are.
+// The status view: throughput, requests, the KV cache, memory, and where the weights and the threads are.
 
 import { get } from "./api.js";
-import { check } from "./connection.js";
 import { byId, element, setChildren } from "./dom.js";
-import { bytes, count, counted, percent, rate } from "./format.js";
+import { bytes, count, counted, duration, percent, rate } from "./format.js";
+import { sleep } from "./timing.js";
 
 const REFRESH_MS = 1000;
 const NONE = "–";
@@ -14,19 +14,18 @@ export async function watchStatus(shown) {
   const mine = ++visits;
   while (shown && mine === visits) {
     if (!document.hidden) await get("page/status").then(show, fail);
-    await new Promise((wake) => setTimeout(wake, REFRESH_MS));
+    await sleep(REFRESH_MS);
   }
 }
 
 /** The notice at the top says why. */
 function fail() {
   byId("status").replaceChildren();
-  check();
 }
 
 function show(status) {
   const before = byId("status").children;
-  const cards = [summary, requests, memory, nodes].map((build) => build(status));
+  const cards = [summary, requests, cache, nodes, memory].map((build) => build(status));
   // A card that is left alone keeps its selection and its sideways scroll.
   const kept = cards.map((card, i) => (card.isEqualNode(before[i] ?? null) ? before[i] : card));
   setChildren(byId("status"), kept);
@@ -58,10 +57,16 @@ function summary({ model, totals }) {
   return card("Since the start", `${parameters} parameters, ${bytes(model.bytes)}`, element("dl", {}, tiles));
 }
 
-function requests({ running, busy, slots, waiting }) {
+function reading({ prompt_tokens, computed_tokens }, totals) {
+  const seconds = ((prompt_tokens - computed_tokens) * totals.prompt_seconds) / totals.prompt_tokens;
+  const left = totals.prompt_tokens && seconds > 0 ? `, ${duration(seconds)} left` : "";
+  return `Reading ${percent(computed_tokens / prompt_tokens)}${left}`;
+}
+
+function requests({ running, busy, slots, waiting, totals }) {
   const rows = (running ?? []).map((request) => [
     request.slot,
-    request.generated_tokens ? "Writing" : `Reading ${percent(request.computed_tokens / request.prompt_tokens)}`,
+    request.generated_tokens ? "Writing" : reading(request, totals),
     count(request.prompt_tokens),
     count(request.cached_tokens),
     count(request.generated_tokens) + (request.max_tokens === null ? "" : ` of ${count(request.max_tokens)}`),
@@ -70,15 +75,26 @@ function requests({ running, busy, slots, waiting }) {
   return card("Requests", note, rows.length > 0 && table(["Slot", "State", "Prompt", "Cached", "Written"], rows));
 }
 
-function memory({ kv, model }) {
-  const gauge = (name, used, limit) =>
-    element(
-      "label",
-      { className: "gauge" },
-      element("span", {}, name),
-      element("span", {}, limit ? `${bytes(used)} of ${bytes(limit)}` : "Off"),
-      element("progress", { value: limit ? used / limit : 0 }),
-    );
+function gauge(name, used, limit) {
+  return element(
+    "label",
+    { className: "gauge" },
+    element("span", {}, name),
+    element("span", {}, limit ? `${bytes(used)} of ${bytes(limit)}` : "Off"),
+    element("progress", { value: limit ? used / limit : 0 }),
+  );
+}
+
+function memory({ memory: { resident, limit, total, available } }) {
+  return card(
+    "Memory",
+    `${bytes(total)} in all`,
+    gauge("This server", resident, Math.min(limit ?? total, total)),
+    gauge("The whole machine", total - available, total),
+  );
+}
+
+function cache({ kv, model }) {
   return card(
     "KV cache",
     `Context of ${counted(model.context, "token")}`,
