@@ -58,13 +58,11 @@ def test_the_runs_of_code_spell_it(client):
     assert ["".join(text for _, text in runs) for runs in render(client, *items)] == [item["text"] for item in items]
 
 
-def test_a_formula_that_never_ends_is_stopped(client, monkeypatch):
-    macros = zip("abcdefghi", "bcdefghij", strict=True)
-    bomb = "".join(rf"\newcommand{{\x{name}}}{{{f'{chr(92)}x{inner} ' * 10}}}" for name, inner in macros) + r"\xa"
+def test_work_past_its_cpu_time_is_stopped(client, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(rendering, "SECONDS", 0.1)
-        assert render(client, formula(bomb)) == [None]
-    assert outline(*render(client, formula("x"))) == "x"
+        patch.setattr(rendering, "SECONDS", 0.001)
+        assert render(client, code("cpp", "x = 1\n" * 16_000)) == [None]
+    assert render(client, code("cpp", "1")) == [[["number", "1"]]]
 
 
 def test_limits(client):

@@ -1,6 +1,6 @@
 """Typesets formulas and colours code for the page. The route is the page's own, so its shape may change with the page.
 
-A child process does the work, since a lexer's regular expression or a TeX macro can run for ever on a model's text.
+A child process does the work, since a lexer's regular expression can run for minutes and holds the GIL meanwhile.
 """
 
 import asyncio
