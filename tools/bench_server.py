@@ -7,7 +7,7 @@
 reply        one streamed reply, in turn with `pyllama bench` (so the model is in memory twice)
 clients      total tokens a second for 1, 4 and 8 clients
 regenerate   time to the first token of a long prompt: new, and sent again
-disk         the disk cache: the first token of a long prompt after a restart, and replies with it on and off in turn
+disk         the disk cache: the first token of a long prompt after a restart, and speed with it on and off in turn
 memory       the server's resident memory over many mixed requests
 speculation  on and off in turn; it needs a model that can follow an instruction
 
@@ -106,6 +106,11 @@ def disk(args: argparse.Namespace) -> Iterator[Row]:
                 replies = {server: server.complete(prompt, args.n, **fields) for server in turns}
                 speeds.append((replies[off].speed, replies[on].speed))
             size = on.metric("pyllama:kv_disk_bytes")
+            prompts = []
+            for seed in range(args.rounds):
+                turns = (off, on) if seed % 2 else (on, off)
+                waits = {server: server.complete(random_prompt(seed, 512), 1).arrivals[0] for server in turns}
+                prompts.append(waits[off] / waits[on])
         restarts = []
         for _ in range(3):
             _drop_from_page_cache(Path(folder))
@@ -120,6 +125,7 @@ def disk(args: argparse.Namespace) -> Iterator[Row]:
     yield "Computed against from disk", "ratio", [computed / seconds for seconds in restarts]
     yield f"tg{args.n} after them, disk cache off", "tokens/s", [off for off, _ in speeds]
     yield "Disk cache on against off", "ratio", [on / off for off, on in speeds]
+    yield "pp512, disk cache on against off", "ratio", prompts
 
 
 def _drop_from_page_cache(folder: Path) -> None:

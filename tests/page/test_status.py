@@ -51,8 +51,12 @@ def test_the_view_shows_requests_cache_and_nodes(chat, engine, monkeypatch):
     status = engine.status()
     request = replace(status.slots[0].request, prompt_tokens=80_000, computed_tokens=20_000, generated_tokens=0)
     totals = replace(status.totals, prompt_tokens=100, prompt_seconds=10)
+    totals = replace(totals, cached_tokens=90, disk_tokens=20, read_ahead_tokens=30)
+    status = replace(status, disk_bytes=2**30, disk_limit=2**32)
     monkeypatch.setattr(engine, "status", lambda: replace(status, slots=[SlotStatus(True, request)], totals=totals))
     chat.mentions("#status", "Reading 25%, 1 h 40 min left")
+    assert chat.texts(".card:nth-child(3) dd") == ["40", "20", "30"]
+    assert chat.find(".card:nth-child(3) label:last-of-type progress").get_property("value") == 0.25
 
 
 def test_no_slots_hides_single_requests(serve):

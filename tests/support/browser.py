@@ -1,9 +1,11 @@
 """Headless Chromium and Firefox, which reach nothing but this machine."""
 
 import os
+import platform
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from selenium import webdriver
 
 from tests.support.missing import missing
@@ -89,6 +91,8 @@ class Chromium(webdriver.Chrome):
 
 class Firefox(webdriver.Firefox):
     def __init__(self, downloads):
+        if platform.machine() != "x86_64" and not shutil.which("geckodriver"):
+            pytest.skip("there is no geckodriver on the PATH, and CI installs one only on x86-64")
         self.downloads = downloads
         options = webdriver.FirefoxOptions()
         options.binary_location = _program("firefox-esr", "firefox")

@@ -44,17 +44,22 @@ function table(head, rows) {
   return element("div", { className: "wide" }, whole);
 }
 
+function tiles(figures) {
+  const tile = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  return element("dl", {}, Object.entries(figures).map(tile));
+}
+
 function summary({ model, totals }) {
   const speed = (tokens, seconds) => (tokens && seconds ? rate(tokens / seconds) : NONE);
   const asked = totals.cached_tokens + totals.prompt_tokens;
-  const tiles = Object.entries({
+  const figures = tiles({
     Prompts: speed(totals.prompt_tokens, totals.prompt_seconds),
     Replies: speed(totals.generated_tokens - totals.first_tokens, totals.generated_seconds),
     "Read from cache": asked ? percent(totals.cached_tokens / asked) : NONE,
     "Tokens written": count(totals.generated_tokens),
-  }).map(([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value)));
+  });
   const parameters = model.parameters.toLocaleString("en", { notation: "compact" });
-  return card("Since the start", `${parameters} parameters, ${bytes(model.bytes)}`, element("dl", {}, tiles));
+  return card("Since the start", `${parameters} parameters, ${bytes(model.bytes)}`, figures);
 }
 
 function reading({ prompt_tokens, computed_tokens }, totals) {
@@ -94,12 +99,18 @@ function memory({ memory: { resident, limit, total, available } }) {
   );
 }
 
-function cache({ kv, model }) {
+function cache({ kv, model, totals }) {
   return card(
     "KV cache",
     `Context of ${counted(model.context, "token")}`,
     gauge("Running requests", kv.running_bytes, kv.running_limit),
     gauge("Kept for reuse", kv.cache_bytes, kv.cache_limit),
+    gauge("On disk", kv.disk_bytes, kv.disk_limit),
+    tiles({
+      "Tokens from memory": count(totals.memory_tokens),
+      "Tokens from disk": count(totals.disk_tokens),
+      "Tokens read ahead": count(totals.read_ahead_tokens),
+    }),
   );
 }
 
