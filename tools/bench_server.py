@@ -115,7 +115,7 @@ def disk(args: argparse.Namespace) -> Iterator[Row]:
         for _ in range(3):
             _drop_from_page_cache(Path(folder))
             with serve(*on_flags) as on:
-                again = on.complete(prompt, 8, **fields)
+                again = on.complete(prompt, min(8, args.n), **fields)
             if again.timings["prompt_n"] != 1 or not replies[off].text.startswith(again.text.rstrip("\ufffd")):
                 sys.exit(f"after a restart, {again.timings['prompt_n']} tokens were computed, giving {again.text!r}")
             restarts.append(again.arrivals[0])
