@@ -3,10 +3,11 @@
 import os
 import platform
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from selenium import webdriver
+from selenium.common import WebDriverException
 
 from tests.support.missing import missing
 
@@ -68,6 +69,12 @@ class Chromium(webdriver.Chrome):
             options.add_argument(flag)
         options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
         super().__init__(options, webdriver.ChromeService(_program("chromedriver")))
+
+    def quit(self):
+        """The driver ends only Debian's starting script, which would leave the headless shell running."""
+        with suppress(WebDriverException):  # the browser may be gone before it answers
+            self.execute_cdp_cmd("Browser.close", {})
+        super().quit()
 
     @property
     def downloads(self):
