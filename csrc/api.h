@@ -309,6 +309,7 @@ typedef struct {
   int32_t lanes;  // rows in a panel
   // 0 if the type has no kernels or the width does not suit it.
   int64_t (*panel_bytes)(int type, int columns);
+  int64_t (*file_bytes)(int type, int rows, int columns);  // likewise, and 0 if the height does not
   // All workers read and repack their node's rows. Gives 0, an errno or PL_LOAD_*, with *expert set for the latter.
   int (*load)(pl_pool* pool, const pl_matrix* matrix, int file, int64_t offset, int check, int32_t* expert);
   void (*measure)(const pl_model* model, const pl_limits* limits, pl_sizes* sizes);
@@ -328,7 +329,7 @@ typedef struct {
   pl_tally* (*tallies)(pl_decoder* decoder, int worker);  // PL_PHASES of them
   // Bytes for each node, int8 operations, or barriers, in a second.
   double (*probe)(pl_pool* pool, const pl_probe* probe);
-  // For tests of the kernels: out[token][row], and the matrix as floats, from rows as they are in a file.
+  // Without a model: out[token][row], and the matrix as floats, from rows as they are in a file.
   void (*multiply)(const pl_matrix* mapped, const float* inputs, int tokens, float* out, float* dequantized);
 } pl_isa;
 

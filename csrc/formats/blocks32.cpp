@@ -1,4 +1,4 @@
-// Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0: 32 weights with an fp16 scale, and in the _1 types an fp16 minimum.
+// Q4_0, Q4_1, Q5_0, Q5_1, Q6_0 and Q8_0: 32 weights with an fp16 scale, and in the _1 types an fp16 minimum.
 #include "formats/define.h"
 
 namespace pl::PL_ISA {
@@ -36,6 +36,21 @@ struct Nibbles : Layout<32, (HasMin ? 4 : 2) + 4 * Bits> {
   }
 };
 
+// The scale, two words of high bits, and nibbles as in Q4_0. weight = scale * (quant - 32).
+// Sums of 16 bits cannot take so large an offset, and get it as a minimum. The other sets share Q8_0's kernels.
+struct Q6_0 : Layout<32, 26> {
+  using Shape = std::conditional_t<kSumsInShorts, Block32<63, 0, true>, Block32<kSigned, kSignedOffset, false>>;
+  static constexpr int kDirectTokens = 2;
+
+  static PL_INLINE VF scale(const uint8_t* superblock, int sub) { return load_halves(odd_field(superblock, sub)); }
+  static PL_INLINE VF minimum(const uint8_t* superblock, int sub) { return scale(superblock, sub) * -32; }
+  static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
+    const VU low = nibbles(word(superblock, 2 + quad % 4, sub), quad / 4);
+    const VU high = move_bit(word(superblock, quad % 2, sub), quad / 2 % 2 * 4 + quad / 4 * 2, 4) & 0x30303030;
+    return add_to_bytes(low | high, kSumsInShorts ? 0 : kSignedOffset - 32);
+  }
+};
+
 struct Q8_0 : Layout<32, 34> {
   using Shape = Block32<kSigned, kSignedOffset, false>;
   static constexpr int kDirectTokens = 8 * kTile;  // unpacking only aligns it
@@ -51,6 +66,6 @@ struct Q8_0 : Layout<32, 34> {
 
 extern const Format kQ4_0 = define_format<Nibbles<4, false>>(2), kQ4_1 = define_format<Nibbles<4, true>>(3),
                     kQ5_0 = define_format<Nibbles<5, false>>(6), kQ5_1 = define_format<Nibbles<5, true>>(7),
-                    kQ8_0 = define_format<Q8_0>(8);
+                    kQ8_0 = define_format<Q8_0>(8), kQ6_0 = define_format<Q6_0>(133);
 
 }  // namespace pl::PL_ISA

@@ -22,14 +22,21 @@ struct GridShape : Block256<Group, Max> {
   static constexpr int kPairs = kSubBlock / EntryWeights / 2;  // in a sub-block
 
   template <class F>
-  static PL_INLINE void unpack(const uint8_t* superblock, int, typename Block256<Group, Max>::Unpacked& out) {
+  static PL_INLINE void unpack(const uint8_t* superblock, int subs, typename Block256<Group, Max>::Unpacked& out) {
+    // With smaller blocks a row may end inside a superblock. The inputs beyond that are zero.
+    uint8_t padded[8 * F::kSubBlockBytes];
+    if (F::kWeights < kSuperblock && subs < 8) {
+      memset(padded, 0, sizeof padded);
+      memcpy(padded, superblock, subs * F::kSubBlockBytes);
+      superblock = padded;
+    }
     VU entries[8 * kPairs];
     PL_EACH(sub, 8) PL_EACH(pair, kPairs) entries[sub * kPairs + pair] = F::indices(superblock, sub, pair);
     out.all = F::scales(superblock);
     look_up_shorts(F::kGrid, entries);
     PL_EACH(sub, 8) {
       const VU flags = F::flags(superblock, sub), *found = entries + sub * kPairs;
-      const auto finish = [&](int g, VU levels) __attribute__((always_inline)) {
+      const auto finish = [&](int g, VU levels) PL_INLINE_LAMBDA {
         const VU codes = choose_bits(0x88888888, flags << (3 - g), levels);
         PL_EACH(half, 2) out.q[sub][2 * g + half] = look_up(F::kValues.bytes, nibbles(codes, half));
       };
@@ -49,6 +56,16 @@ struct GridShape : Block256<Group, Max> {
   }
 };
 
+// The low bytes of a pair of indices, out of a word of four.
+PL_INLINE VU low_index_bytes(VU word, int pair) { return word >> pair % 2 * 8 & 0x00ff00ff; }
+
+// Their further `width` bits, where the word has those of entry e at bit first + e * stride.
+PL_INLINE VU high_index_bits(VU word, int first, int stride, int width, int pair) {
+  const int at = first + (pair / 2 * 4 + pair % 2) * stride;
+  const uint32_t mask = ((1 << width) - 1) << 8;
+  return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
+}
+
 template <int Bytes>
 struct GridLayout : Layout<256, Bytes> {
   using Base = Layout<256, Bytes>;
@@ -61,17 +78,12 @@ struct GridLayout : Layout<256, Bytes> {
     return VU(bits(Base::word(superblock, first + index * width / 32), index * width % 32, width));
   }
 
-  // The low bytes of a pair of indices, where each word from `first` on has four.
+  // The two parts of a pair of indices: from the words from `first` on, and from word `index`.
   static PL_INLINE VU low_bytes(const uint8_t* superblock, int first, int pair) {
-    return Base::word(superblock, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff;
+    return low_index_bytes(Base::word(superblock, first + pair / 2), pair);
   }
-
-  // Their further `width` bits, where word `index` has those of entry e at bit first + e * stride.
   static PL_INLINE VU high_bits(const uint8_t* superblock, int index, int first, int stride, int width, int pair) {
-    const int at = first + (pair / 2 * 4 + pair % 2) * stride;
-    const uint32_t mask = ((1 << width) - 1) << 8;
-    const VU word = Base::word(superblock, index);
-    return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
+    return high_index_bits(Base::word(superblock, index), first, stride, width, pair);
   }
 
   template <class Change>
@@ -82,8 +94,8 @@ struct GridLayout : Layout<256, Bytes> {
 
 // The values of a grid with signs, in multiples of `unit` and from -offset up. Four levels ignore a nibble's third bit.
 template <int Levels>
-constexpr ValueTable signed_levels(const int (&levels)[Levels], int offset, int unit) {
-  return ValueTable([&](int i) { return (offset + (i < 8 ? 1 : -1) * levels[i % Levels]) / unit; });
+constexpr ValueTable<> signed_levels(const int (&levels)[Levels], int offset, int unit) {
+  return ValueTable<>([&](int i) { return (offset + (i < 8 ? 1 : -1) * levels[i % Levels]) / unit; });
 }
 
 PL_INLINE VI odd_number(VU scale) { return VI(2 * scale + 1); }

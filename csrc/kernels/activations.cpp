@@ -82,6 +82,12 @@ void quantize_row(const float* row, int width, Activations out) {
     } else if (out.kind == kBlock32Input) {
       quantize_block32(x, count, *reinterpret_cast<Block32Input*>(to));
     } else {
+      float padded[kSuperblock];
+      if (count < kSuperblock) {
+        memcpy(padded, x, count * sizeof(float));
+        memset(padded + count, 0, (kSuperblock - count) * sizeof(float));
+        x = padded;
+      }
       // The 4-bit kernels sum a sub-block's products in 16 bits, which limits its inputs' sum to kMaxSignedSum. Only a
       // sub-block of large values with one sign exceeds that. Such a superblock is quantized again, to a range of
       // +-68 instead of +-127, in which any 32 inputs fit.

@@ -25,7 +25,7 @@ struct Block32Input {
   int32_t negated_sum[8];  // in the form of a `part` (simd/portable.h): with kSumsInShorts, as two 16-bit sums
 };
 
-// For weights in blocks of 256: one scale in all, so that a whole block is summed in integers.
+// For weights that have one float scale for 256 or more: one scale in all, so that a superblock is summed in integers.
 struct alignas(64) Block256Input {
   int8_t q[kSuperblock];
   int16_t sum16[16];

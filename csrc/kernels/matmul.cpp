@@ -6,9 +6,10 @@ namespace {
 template <class Visit>
 void each_dequantized_superblock(const Format& format, const uint8_t* panel, int columns, Visit visit) {
   VF values[kSuperblock];
-  for (int from = 0; from < columns; from += kSuperblock, panel += format.panel_bytes(kSuperblock)) {
+  const uint8_t* const heads = panel + format.panel_offset(columns);
+  for (int from = 0; from < columns; from += kSuperblock) {
     const int count = min(kSuperblock, columns - from);
-    format.dequantize(panel, ceil_div(count, kSubBlock), values);
+    format.dequantize(panel + format.panel_offset(from), heads, ceil_div(count, kSubBlock), values);
     visit(from, count, values);
   }
 }
@@ -45,8 +46,8 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
   const int superblocks = ceil_div(subs, 8);
   const int tiles = ceil_div(tokens, kTile);
   const bool direct = tokens <= format.direct_tokens || !format.unpack;
-  const MicroKernel* kernels = direct ? format.direct : format.unpacked[panels.count - 1];
-  const size_t superblock_bytes = format.panel_bytes(kSuperblock);
+  const MicroKernel* kernels = direct ? format.direct : format.unpacked->of[panels.count - 1];
+  const size_t superblock_bytes = format.panel_offset(kSuperblock);
   const size_t superblock_totals = products.by_superblock ? size_t(tokens) * kPair : 0;
 
   if (!next.data) next.data = panels.data;  // prefetching an unmapped address would walk the page tables each time
@@ -56,6 +57,8 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
     KernelArgs a;
     a.weights[0] = panels.data + superblock * superblock_bytes;
     a.weights[1] = a.weights[0] + (panels.count - 1) * panels.stride;
+    a.heads[0] = panels.data + panels.heads;
+    a.heads[1] = a.heads[0] + (panels.count - 1) * panels.stride;
     a.inputs = inputs.at(superblock, 0);
     a.totals = products.data + superblock * superblock_totals;
     a.subs = min(8, subs - superblock * 8);
@@ -86,7 +89,7 @@ void multiply(const Format& format, Panels panels, int columns, Activations inpu
   for (; superblock < superblocks; superblock++) {
     KernelArgs a = arguments_at(superblock);
     for (int p = 0; !direct && p < panels.count; p++) {
-      format.unpack(a.weights[p], a.subs, unpacked[p]);
+      format.unpack(a.weights[p], a.heads[p], a.subs, unpacked[p]);
       a.weights[p] = unpacked[p];
     }
     multiply_tiles(a, tokens % tiles, tokens / tiles + 1);

@@ -13,6 +13,7 @@ struct Panels {
   size_t stride = 0;  // from one panel to the next
   size_t bytes = 0;   // that are read of each
   int count = 0;      // 1 or 2
+  size_t heads = 0;   // from `data` to the first panel's heads
 };
 
 // Where a matmul leaves its results: data[token * kPair + row] is the row times the token's input.

@@ -19,6 +19,7 @@ struct Lookahead {
 
 struct KernelArgs {
   const uint8_t* weights[2];  // this superblock of each panel
+  const uint8_t* heads[2];    // of each panel's rows, if the type has any
   const uint8_t* inputs;      // this superblock of T tokens, side by side
   float* totals;              // 2 * kLanes for each token
   int subs;                   // sub-blocks in this superblock; under 8 only at the end of a row
@@ -102,11 +103,6 @@ struct FloatShape {
     }
     add_to_totals(a, total);
   }
-
-  template <class F>
-  static void dequantize(const uint8_t* superblock, int subs, VF* columns) {
-    for (int i = 0; i < subs * kSubBlock; i++) columns[i] = F::column(superblock, i);
-  }
 };
 
 // The value of byte `index` in each lane of what `quants` returns.
@@ -180,10 +176,7 @@ struct Block32 {
     add_to_totals(a, total);
   }
 
-  template <class F>
-  static void dequantize(const uint8_t* superblock, int subs, VF* columns) {
-    Unpacked u;
-    unpack<F>(superblock, subs, u);
+  static __attribute__((noinline)) void dequantize(const Unpacked& u, int subs, VF* columns) {
     for (int i = 0; i < subs * kSubBlock; i++) {
       columns[i] = u.scales[i / kSubBlock] * (quant_value<Max>(u.q[i / kSubBlock][i / 4 % 8], i % 4) - float(Offset));
       if constexpr (HasMin) columns[i] += u.minimums[i / kSubBlock];
@@ -193,7 +186,7 @@ struct Block32 {
 
 // Blocks of 256, in groups of Group (16 or 32) weights: weight = d * scale[group] * quant - dmin * min[group].
 // F provides scales(superblock), quants(superblock, sub, quad), and kUnroll: the sub-blocks after which its code
-// repeats.
+// repeats. Where rows have heads, those multiply d and dmin.
 template <int Group, int Max>
 struct Block256 {
   static constexpr InputKind kInput = kBlock256Input;
@@ -215,6 +208,12 @@ struct Block256 {
       min_pairs[pair] = VI((VU(min0) & 0xffff) | VU(min1) << 16);
     }
 
+    PL_INLINE VF scale_of(int group) const { return to_float(VI(VU(scale[group]) << 16) >> 16); }
+    PL_INLINE VF min_of(int group) const {
+      return to_float(VI(VU(min_pairs[group / 2]) << (group % 2 ? 0 : 16)) >> 16);
+    }
+    PL_INLINE void multiply(VF factor) { d *= factor, dmin *= factor; }
+
     // For types without minimums: weight = unit * scale_of(group) * (quant - offset).
     template <class ScaleOf>
     static PL_INLINE Scales centered(VF unit, float offset, ScaleOf scale_of) {
@@ -229,7 +228,7 @@ struct Block256 {
   };
 
   struct Unpacked {
-    static constexpr int kUnroll = 1, kSubBlockBytes = 0;
+    static constexpr int kUnroll = 1, kSubBlockBytes = 0, kHeadBytes = 0;
     VU q[8][8];
     Scales all;
 
@@ -247,10 +246,21 @@ struct Block256 {
     }
   }
 
+  template <class F>
+  static PL_INLINE decltype(auto) scales_of(const KernelArgs& a, int panel) {
+    if constexpr (F::kHeadBytes == 0) {
+      return F::scales(a.weights[panel]);
+    } else {
+      Scales scales = F::scales(a.weights[panel]);
+      scales.multiply(F::head(a.heads[panel]));
+      return scales;
+    }
+  }
+
   template <class F, int P, int T>
   static PL_INLINE void multiply(const KernelArgs& a) {
     const auto* x = reinterpret_cast<const Block256Input*>(a.inputs);
-    const Scales &first = F::scales(a.weights[0]), &last = F::scales(a.weights[P - 1]);
+    const Scales &first = scales_of<F>(a, 0), &last = scales_of<F>(a, P - 1);
     const Scales* const scales[2] = {&first, &last};
     VI sum[T][P] = {};
     PL_NO_UNROLL
@@ -282,13 +292,9 @@ struct Block256 {
     add_to_totals(a, value);
   }
 
-  template <class F>
-  static void dequantize(const uint8_t* superblock, int subs, VF* columns) {
-    Unpacked u;
-    F::Shape::template unpack<F>(superblock, subs, u);
+  static __attribute__((noinline)) void dequantize(const Unpacked& u, int, VF* columns) {
     for (int group = 0; group < kGroups; group++) {
-      const VF scale = u.all.d * to_float(VI(VU(u.all.scale[group]) << 16) >> 16);
-      const VF offset = u.all.dmin * to_float(VI(VU(u.all.min_pairs[group / 2]) << (group % 2 ? 0 : 16)) >> 16);
+      const VF scale = u.all.d * u.all.scale_of(group), offset = u.all.dmin * u.all.min_of(group);
       for (int i = group * Group; i < (group + 1) * Group; i++) {
         columns[i] = scale * quant_value<Max>(u.q[i / kSubBlock][i / 4 % 8], i % 4) - offset;
       }

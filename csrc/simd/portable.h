@@ -57,7 +57,7 @@ PL_INLINE VI load_byte_pairs(const void* p) {
   return VI(__builtin_convertvector(load<Narrow>(p), Wide));
 }
 
-// Replaces each byte, which is below 16, by that entry of the table. Not inlined: most CPUs do it byte by byte.
+// Replaces each byte by that entry of the table, which for the other sets has 16. Not inlined: it goes byte by byte.
 inline __attribute__((noinline)) VU look_up(const uint8_t* table, VU nibbles) {
   VB bytes = VB(nibbles);
   for (int i = 0; i < kVectorBytes; i++) bytes[i] = table[bytes[i]];

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #define PL_INLINE inline __attribute__((always_inline))
+#define PL_INLINE_LAMBDA __attribute__((always_inline))
 #define PL_UNROLL _Pragma("GCC unroll 16")
 #define PL_NO_UNROLL _Pragma("GCC unroll 1")
 

@@ -16,6 +16,11 @@ int64_t panel_bytes(int type, int columns) {
   return format && columns % format->block_weights == 0 ? format->panel_bytes(columns) : 0;
 }
 
+int64_t file_bytes(int type, int rows, int columns) {
+  const Format* format = find_format(type);
+  return panel_bytes(type, columns) && rows % format->unit_rows == 0 ? rows * format->row_bytes(columns) : 0;
+}
+
 void measure(const pl_model* model, const pl_limits* limits, pl_sizes* sizes) {
   AttentionKinds kinds(*model, *limits, 1);
   KvCache(*model, *limits, kinds).measure(*sizes);
@@ -66,8 +71,9 @@ pl_tally* tallies(pl_decoder* decoder, int worker) { return unwrap(decoder).tall
 }  // namespace
 
 extern const pl_isa kIsa = {
-    PL_NAME(PL_ISA), kLanes,   panel_bytes,   load_matrix,    measure,  create,  destroy, step,          copy_page,
-    discard_page,    transfer, discard_state, transfer_state, progress, tallies, probe,   single_matmul,
+    PL_NAME(PL_ISA), kLanes,         panel_bytes, file_bytes, load_matrix,  measure,
+    create,          destroy,        step,        copy_page,  discard_page, transfer,
+    discard_state,   transfer_state, progress,    tallies,    probe,        single_matmul,
 };
 
 }  // namespace pl::PL_ISA

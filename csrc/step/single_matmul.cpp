@@ -29,6 +29,7 @@ void single_matmul(const pl_matrix* matrix, const float* inputs, int tokens, flo
     pair.data = repacked.data();
     pair.stride = weights.panel_bytes;
     pair.bytes = weights.panel_bytes;
+    pair.heads = weights.heads_at;
     pair.count = ceil_div(row_count, kLanes);
     for (int panel = 0; panel < pair.count; panel++) {
       weights.repack_mapped(0, first_row / kLanes + panel, &repacked[panel * pair.stride]);

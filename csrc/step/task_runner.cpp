@@ -46,10 +46,12 @@ Panels task_weights(const Task& task, int node) {
                              ? weights.matrix->mapped + weights.file_offset(expert, task.panels.begin)
                              : weights.panel(node, expert, task.panels.begin);
   Panels panels;
-  panels.data = start + weights.format->panel_bytes(task.superblocks.begin * kSuperblock);
+  const size_t skipped = weights.format->panel_offset(task.superblocks.begin * kSuperblock);
+  panels.data = start + skipped;
   panels.stride = weights.panel_bytes;
   panels.bytes = weights.format->panel_bytes(columns_of(task));
   panels.count = task.panels.size();
+  panels.heads = weights.heads_at - skipped;
   return panels;
 }
 
@@ -79,7 +81,7 @@ void TaskRunner::run(const Task& task, const Task& next) {
     for (int i = 0; i < panels.count; i++) {
       weights.repack_mapped(job.expert, task.panels.begin + i, step_.mine.repacked + i * weights.panel_bytes);
     }
-    panels.data = step_.mine.repacked + weights.format->panel_bytes(task.superblocks.begin * kSuperblock);
+    panels.data = step_.mine.repacked + weights.format->panel_offset(task.superblocks.begin * kSuperblock);
   }
 
   // The epilogue writes a cache line or two in each of many rows, which no hardware prefetcher foresees.

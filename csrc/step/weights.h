@@ -12,10 +12,14 @@ struct Weights {
   const pl_matrix* matrix = nullptr;
   const Format* format = nullptr;
   size_t panel_bytes = 0;
+  size_t heads_at = 0;  // in a panel
 
   Weights() = default;
   explicit Weights(const pl_matrix* m)
-      : matrix(m), format(find_format(m->type)), panel_bytes(format->panel_bytes(m->columns)) {}
+      : matrix(m),
+        format(find_format(m->type)),
+        panel_bytes(format->panel_bytes(m->columns)),
+        heads_at(panel_bytes - format->head_bytes * kLanes) {}
 
   int first_panel(int node) const { return matrix->first_panel[node]; }
   int panels(int node) const { return first_panel(node + 1) - first_panel(node); }

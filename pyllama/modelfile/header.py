@@ -5,7 +5,6 @@ tensor table (string, rank u32, dimensions u64 with the innermost first, type u3
 Versions 2 and 3 have this same layout; 3 only added the big-endian form.
 """
 
-import math
 import os
 import stat
 import struct
@@ -13,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGUFValueType
 
 from pyllama.errors import ModelError
-from pyllama.modelfile import foreign_types
 from pyllama.modelfile.files import quote, unreadable
+from pyllama.modelfile.weight_types import BY_NUMBER, WeightType, refusal, storage
 
 MAGIC = b"GGUF"
 LFS_POINTER = b"version https://git-lfs"
@@ -44,7 +43,7 @@ class TensorInfo:
     """Where one tensor's bytes are, and how to read them."""
 
     name: str
-    type: GGMLQuantizationType
+    type: WeightType
     shape: tuple[int, ...]  # NumPy order: quantization blocks run along the last dimension
     path: Path
     offset: int  # in bytes, from the start of that file
@@ -160,21 +159,20 @@ class _Parser:
                     "keep the shards as separate files and name the first one"
                 )
 
-    def table_row(self) -> tuple[str, GGMLQuantizationType, tuple[int, ...], int, int]:
+    def table_row(self) -> tuple[str, WeightType, tuple[int, ...], int, int]:
         name = self.name()
         rank = self.integer("I")
         if not 1 <= rank <= MAX_RANK:
             raise self.damaged(f"tensor {quote(name)} has {rank} dimensions")
         shape = tuple(reversed(self.scalars("Q", rank)))
         type_id, offset = self.integer("I"), self.integer("Q")
-        try:
-            kind = GGMLQuantizationType(type_id)
-        except ValueError:
-            raise ModelError(f"{self.path} stores tensor {quote(name)} {foreign_types.refusal(type_id)}") from None
-        block_size, block_bytes = GGML_QUANT_SIZES[kind]
-        if 0 in shape or shape[-1] % block_size:
+        kind = BY_NUMBER.get(type_id)
+        if kind is None:
+            raise ModelError(f"{self.path} stores tensor {quote(name)} {refusal(type_id)}")
+        sizes = storage(kind)
+        if not sizes.allows(shape):
             raise self.damaged(f"tensor {quote(name)} has the shape {shape}, which type {kind.name} cannot have")
-        return name, kind, shape, offset, math.prod(shape) // block_size * block_bytes
+        return name, kind, shape, offset, sizes.nbytes(shape)
 
     def value(self, key: str) -> Any:
         kind = self.integer("I")

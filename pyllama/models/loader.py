@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pyllama.errors import ModelError
 from pyllama.modelfile import ModelFile, TensorInfo
+from pyllama.modelfile.weight_types import BY_NUMBER, IkType
 from pyllama.models.spec import IndexTable, Matrix, Vector
 from pyllama.native.model import Model
 from pyllama.native.runtime import Isa
@@ -25,7 +26,7 @@ def check_types(file: ModelFile, isa: Isa) -> None:
     """Refuse a file with a weight type that has no kernels."""
     for tensor in file.tensors.values():
         if not isa.panel_bytes(tensor.type, 256) and not tensor.name.endswith(INDEX_TABLE):
-            known = ", ".join(kind.name for kind in gguf.GGMLQuantizationType if isa.panel_bytes(kind, 256))
+            known = ", ".join(kind.name for kind in BY_NUMBER.values() if isa.panel_bytes(kind, 256))
             raise ModelError(
                 f"{tensor.path} stores {tensor.name} as {tensor.type.name}, which pyllama cannot compute with; "
                 f"get a file that uses only {known}"
@@ -80,10 +81,11 @@ def _load_matrix(model: Model, index: int, file: int, check: bool) -> int | None
     matrix = model.matrices[index]
     if not matrix.transposes:
         return model.load(index, file, _offset(model, index), check)
+    kind = gguf.GGMLQuantizationType(matrix.tensor.type)
     with open(os.memfd_create("transposed"), "wb") as made:
         with np.errstate(all="ignore"):  # `check` is what reports weights that are not finite
             for weights in _read_stack(file, matrix.transposes):
-                made.write(gguf.quantize(np.ascontiguousarray(weights.T), matrix.tensor.type).tobytes())
+                made.write(gguf.quantize(np.ascontiguousarray(weights.T), kind).tobytes())
         made.flush()
         return model.load(index, made.fileno(), 0, check)
 
@@ -96,7 +98,15 @@ def _read_stack(file: int, matrix: Matrix) -> Iterator[NDArray[np.float32]]:
         data = os.pread(file, matrix.rows * row_bytes, tensor.offset + first_row * row_bytes)
         if len(data) < matrix.rows * row_bytes:
             raise EOFError
-        yield gguf.dequantize(np.frombuffer(data, np.uint8).reshape(matrix.rows, row_bytes), tensor.type)
+        yield _floats(data, tensor)
+
+
+def _floats(data: bytes, tensor: TensorInfo) -> NDArray[np.float32]:
+    """Of some whole rows of a tensor."""
+    rows = np.frombuffer(data, np.uint8).reshape(-1, tensor.nbytes // _rows(tensor))
+    if isinstance(tensor.type, IkType):  # only the kernels know these
+        return Isa().multiply(tensor.type, rows, np.zeros((1, tensor.shape[-1]), np.float32))[1]
+    return gguf.dequantize(rows, tensor.type)
 
 
 def _rows(tensor: TensorInfo) -> int:
@@ -135,8 +145,7 @@ def _read_indices(file: int, table: IndexTable) -> NDArray[np.int32]:
 
 def _read_vector(file: int, vector: Vector) -> NDArray[np.float32]:
     tensor = vector.tensor
-    data = _read_whole(file, tensor)
-    values = gguf.dequantize(np.frombuffer(data, np.uint8), tensor.type)
+    values = _floats(_read_whole(file, tensor), tensor)
     values = values.reshape(tensor.shape).T if vector.transposed else values.reshape(vector.experts, -1)
     values = values[:, vector.first : vector.first + vector.size]
     if not np.isfinite(values).all():

@@ -8,6 +8,8 @@ from enum import IntEnum
 from typing import ClassVar
 
 from pyllama.modelfile import TensorInfo
+from pyllama.modelfile.weight_types import storage
+from pyllama.models.faults import unsupported
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,13 @@ class Matrix:
     rows: int
     bias: "Vector | None" = None
     transposes: "Matrix | None" = None  # it is made from this one when it is loaded, and `tensor` is in no file
+
+    def __post_init__(self) -> None:
+        tensor = self.tensor
+        unit = storage(tensor.type).unit_rows
+        if self.first_row % unit or self.rows % unit:
+            cause = f"{tensor.name} has a part of {self.rows} rows, but {tensor.type.name} stores {unit} rows as one"
+            raise unsupported(tensor.path, cause)
 
     @property
     def columns(self) -> int:

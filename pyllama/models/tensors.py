@@ -1,19 +1,18 @@
 """A file's tensors, checked for shape as they are taken, so that those left over can be refused."""
 
-import math
 from dataclasses import replace
 
-import gguf
 from gguf import GGMLQuantizationType
 
 from pyllama.modelfile import ModelFile, TensorInfo
+from pyllama.modelfile.weight_types import WeightType, storage
 from pyllama.models.faults import damaged, quote, unsupported
 from pyllama.models.spec import IndexTable, Matrix, Vector
 
 
-def transposed(matrix: Matrix, shape: tuple[int, int, int], kind: GGMLQuantizationType) -> Matrix:
+def transposed(matrix: Matrix, shape: tuple[int, int, int], kind: WeightType) -> Matrix:
     """What loading makes of a matrix: each expert's transpose, stored in this type and cut to this shape."""
-    nbytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    nbytes = storage(kind).nbytes(shape)
     return Matrix(replace(matrix.tensor, type=kind, shape=shape, nbytes=nbytes), 0, shape[1], transposes=matrix)
 
 

@@ -211,6 +211,7 @@ cdef extern from "api.h" nogil:
         const char* name
         int32_t lanes
         int64_t (*panel_bytes)(int, int) noexcept nogil
+        int64_t (*file_bytes)(int, int, int) noexcept nogil
         int (*load)(pl_pool*, const pl_matrix*, int, int64_t, int, int32_t*) noexcept nogil
         void (*measure)(const pl_model*, const pl_limits*, pl_sizes*) except + nogil
         pl_decoder* (*create)(pl_pool*, const pl_model*, const pl_limits*) except + nogil

@@ -95,7 +95,7 @@ cdef class Model:
             return self.matrix_at(self.matrix_indices[matrix])
         panels = -(-rows // self.description.panel_rows)
         require(0 < rows <= MAX_SIZE and 0 < experts <= MAX_EXPERTS and panels * experts < 2**31, matrix.tensor.name)
-        require(self.isa.panel_bytes(matrix.tensor.type, columns) > 0, matrix.tensor.name)
+        require(self.isa.file_bytes(matrix.tensor.type, rows, columns) > 0, matrix.tensor.name)
         cdef pl_matrix described
         memset(&described, 0, sizeof(described))
         described.type, described.experts = matrix.tensor.type, experts
@@ -220,7 +220,7 @@ cdef class Model:
 
     def map(self, int index, const uint8_t[::1] file, int64_t offset):
         cdef pl_matrix* m = self.matrix_at(index)
-        end = offset + (m.experts - 1) * <object>m.file_stride + m.rows * self.isa.row_bytes(m.type, m.columns)
+        end = offset + (m.experts - 1) * <object>m.file_stride + self.isa.file_bytes(m.type, m.rows, m.columns)
         require(0 <= offset and 0 <= m.file_stride and end <= file.shape[0], "mapping")
         self.unmapped.remove(index)
         self.referenced.append(file)

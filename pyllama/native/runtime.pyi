@@ -20,11 +20,12 @@ class Isa:
     def lanes(self) -> int: ...
     def panel_bytes(self, kind: int, columns: int) -> int:
         """0 if the weight type has no kernels or does not allow the width."""
-    def row_bytes(self, kind: int, columns: int) -> int: ...
+    def file_bytes(self, kind: int, rows: int, columns: int) -> int:
+        """Likewise 0, and also if the type does not allow the height."""
     def multiply(
         self, kind: int, weights: NDArray[np.uint8], inputs: NDArray[np.float32]
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """For tests: inputs @ weights.T, and the weights as floats."""
+        """inputs @ weights.T, and the weights as floats."""
 
 class Pool:
     size: int

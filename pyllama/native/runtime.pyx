@@ -51,7 +51,7 @@ cdef class Isa:
         cdef pl_matrix matrix
         matrix.type, matrix.rows, matrix.columns = kind, weights.shape[0], inputs.shape[1]
         matrix.mapped, matrix.file_stride = &weights[0, 0], 0
-        if not self.panel_bytes(kind, matrix.columns) or weights.shape[1] != self.row_bytes(kind, matrix.columns):
+        if weights.size != self.file_bytes(kind, matrix.rows, matrix.columns):
             raise ValueError("the weights do not match their type and the inputs")
         products = np.empty((inputs.shape[0], matrix.rows), np.float32)
         floats = np.empty((matrix.rows, matrix.columns), np.float32)
@@ -59,8 +59,8 @@ cdef class Isa:
         self.table.multiply(&matrix, &inputs[0, 0], inputs.shape[0], &out[0, 0], &dequantized[0, 0])
         return products, floats
 
-    def row_bytes(self, int kind, int columns):
-        return self.panel_bytes(kind, 256) // self.table.lanes * columns // 256
+    def file_bytes(self, int kind, int rows, int columns):
+        return self.table.file_bytes(kind, rows, columns) if rows > 0 and self.panel_bytes(kind, columns) else 0
 
 
 cdef class Pool:

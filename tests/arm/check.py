@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 PROGRAMS = ("aarch64-linux-gnu-g++", "qemu-aarch64", "apt-get", "dpkg-deb")
 # Emulation is some 30 times slower, so these are the fewest tests that reach every kernel.
 TESTS = {
-    "tests/native/test_matmul.py": ["against_gguf and 33", "any_number", "faulty_input", "every_fp16"],
+    "tests/native/test_matmul.py": ["against_plain and 33", "any_number", "faulty_input", "every_fp16"],
     "tests/models/test_against_llama_cpp.py": [
         "quantized_weights and step35-Q4_0",
         "token_by_token and afmoe",

@@ -1,18 +1,26 @@
-"""Every weight type on every instruction set, against the gguf package's dequantization."""
+"""Every weight type on every instruction set, against a plain dequantization: the gguf package's if it has one."""
 
-import gguf
+import functools
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Q
 
+from pyllama.modelfile.weight_types import IkType, storage
 from pyllama.native.runtime import Isa
-from tests.support.blocks import TYPES, random_weights
+from tests.support.blocks import TYPES, dequantize, random_weights
+from tests.support.ik_types import set_d
 
 each_type = pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.name)
 
 
 def widths(kind):
-    return {1: [1, 37, 256, 579], 32: [32, 96, 256, 576], 256: [256, 768]}[gguf.GGML_QUANT_SIZES[kind][0]]
+    return {1: [1, 37, 256, 579], 32: [32, 96, 256, 576], 256: [256, 768]}[storage(kind).block_weights]
+
+
+def height(kind, rows):
+    """The next that the type allows."""
+    return rows + -rows % storage(kind).unit_rows
 
 
 def exact_inputs(tokens, columns, rng):
@@ -31,11 +39,11 @@ def assert_product(products, inputs, weights, tolerance):
 
 @each_type
 @pytest.mark.parametrize("rows", [1, 15, 33, 67])
-def test_against_gguf(isa, kind, rows):
+def test_against_plain_floats(isa, kind, rows):
     rng = np.random.default_rng(rows)
     for columns in widths(kind):
-        stored = random_weights(kind, rows, columns, rng)
-        weights = gguf.dequantize(stored, kind)
+        stored = random_weights(kind, height(kind, rows), columns, rng)
+        weights = dequantize(stored, kind)
         inputs = exact_inputs(29, columns, rng)
         products, dequantized = Isa(isa).multiply(kind, stored, inputs)
         np.testing.assert_allclose(dequantized, weights, rtol=1e-6, atol=1e-6)
@@ -44,15 +52,17 @@ def test_against_gguf(isa, kind, rows):
 
 @each_type
 def test_a_panel_is_as_large_as_its_rows(isa, kind):
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    assert Isa(isa).panel_bytes(kind, 768) == Isa(isa).lanes * 768 // weights * size
+    lanes = Isa(isa).lanes
+    assert (
+        Isa(isa).panel_bytes(kind, 768) == Isa(isa).file_bytes(kind, lanes, 768) == storage(kind).nbytes((lanes, 768))
+    )
 
 
 @each_type
 def test_any_number_of_tokens_gives_the_same_bits(isa, kind):
     rng = np.random.default_rng(0)
     columns = widths(kind)[-1]
-    stored = random_weights(kind, 43, columns, rng)
+    stored = random_weights(kind, height(kind, 43), columns, rng)
     inputs = rng.standard_normal((140, columns), np.float32)
     together, weights = Isa(isa).multiply(kind, stored, inputs)
     assert_product(together, inputs, weights, 2e-3)
@@ -60,21 +70,33 @@ def test_any_number_of_tokens_gives_the_same_bits(isa, kind):
         np.testing.assert_array_equal(Isa(isa).multiply(kind, stored, inputs[-tokens:])[0], together[-tokens:])
 
 
+@functools.cache
+def extreme_weights(kind):
+    """The first rows have one value in as many bytes as leaves their weights moderate."""
+    stored = random_weights(kind, 32, 256, np.random.default_rng(1))
+    if storage(kind).block_weights == 1:
+        return stored
+    if isinstance(kind, IkType):
+        stored[:16] = np.repeat([0xFF, 0x80, 0x7F, 0x00], 4)[:, None]
+        set_d(stored, kind, lambda shape: np.full(shape, 0.01))
+        return stored
+    for row, byte in enumerate([0xFF, 0x80, 0x7F, 0x00]):
+        for at in range(stored.shape[1]):
+            trial = stored[row].copy()
+            trial[at] = byte
+            with np.errstate(all="ignore"):
+                if np.abs(dequantize(trial, kind)).max() < 1000:
+                    stored[row] = trial
+    return stored
+
+
 @each_type
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
 def test_extremes_do_not_overflow(isa, kind, size):
     """Equal inputs against equal weights are the worst case for the 16-bit sums; 1e12 is beyond an fp16 scale."""
-    rng = np.random.default_rng(1)
-    stored = random_weights(kind, 32, 256, rng)
-    for row, byte in enumerate([0xFF, 0x80, 0x7F, 0x00] * 8):
-        for at in range(stored.shape[1]) if gguf.GGML_QUANT_SIZES[kind][0] > 1 and row < 4 else ():
-            trial = stored[row].copy()
-            trial[at] = byte
-            with np.errstate(all="ignore"):
-                if np.abs(gguf.dequantize(trial, kind)).max() < 1000:
-                    stored[row] = trial
+    stored = extreme_weights(kind)
     inputs = np.array([[size] * 256, [-size] * 256, [size, -size] * 128, [0] * 256], np.float32)
-    assert_product(Isa(isa).multiply(kind, stored, inputs)[0], inputs, gguf.dequantize(stored, kind), 1e-5)
+    assert_product(Isa(isa).multiply(kind, stored, inputs)[0], inputs, dequantize(stored, kind), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [Q.F16, Q.Q8_0, Q.Q4_K], ids=lambda kind: kind.name)

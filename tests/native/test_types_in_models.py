@@ -1,11 +1,14 @@
 """Each quantized type as a whole model's matrices, experts and token embedding."""
 
-import gguf
+import functools
+import math
+
 import numpy as np
 import pytest
 
 from pyllama.errors import ModelError
 from pyllama.modelfile import open_model
+from pyllama.modelfile.weight_types import IkType, storage
 from pyllama.models import describe
 from pyllama.models.loader import load_weights
 from tests.support.blocks import TYPES, random_weights
@@ -13,7 +16,9 @@ from tests.support.engine import logits_of, make_decoder
 from tests.support.reference import reference_logits
 from tests.support.tiny_models import CASES, VOCABULARY, write_model
 
-QUANTIZED = [kind for kind in TYPES if gguf.GGML_QUANT_SIZES[kind][0] > 1]
+QUANTIZED = [kind for kind in TYPES if storage(kind).block_weights > 1]
+ONE_MORE_TOKEN = {"tokenizer.ggml.tokens": "spare", "tokenizer.ggml.token_type": 1}
+SIZES = (0.03, 0.2)  # of a block's largest weight
 TOKENS = np.random.default_rng(0).integers(0, VOCABULARY, 30).tolist()
 # With every expert in use, rounding cannot swap one for another.
 CASE = CASES["llama-moe"].but({"block_count": 2, "feed_forward_length": 256, "expert_count": 3, "expert_used_count": 3})
@@ -23,19 +28,34 @@ def name_of(kinds):
     return kinds[0].name if len(kinds) == 1 else "mixed"
 
 
+@functools.cache
+def stock_of_blocks(kind):
+    """For the types whose moderate blocks are slow to find."""
+    return random_weights(kind, 200, storage(kind).block_weights, np.random.default_rng(1), SIZES)
+
+
+def small_weights(kind, rows, columns, rng):
+    if isinstance(kind, IkType):
+        return random_weights(kind, rows, columns, rng, SIZES)
+    return rng.choice(stock_of_blocks(kind), (rows, columns // storage(kind).block_weights))
+
+
 def write_in(kinds, path, case=CASE):
     """Each matrix is made of random blocks of the next of these types."""
     rng = np.random.default_rng(1)
-    shapes = {name: tensor.shape for name, tensor in open_model(write_model(case, path)).tensors.items()}
+    file = open_model(write_model(case, path))
+    shapes = {name: tensor.shape for name, tensor in file.tensors.items()}
+    metadata = {}
+    if any(storage(kind).unit_rows > 1 for kind in kinds):  # one more token makes the vocabulary a multiple of 4
+        shapes |= {name: (VOCABULARY + 1, *shape[1:]) for name, shape in shapes.items() if shape[0] == VOCABULARY}
+        metadata = {key: [*file.metadata[key], last] for key, last in ONE_MORE_TOKEN.items()}
     matrices = [name for name, shape in shapes.items() if len(shape) > 1 and "gate_inp" not in name]
-    stock = {kind: random_weights(kind, 200, gguf.GGML_QUANT_SIZES[kind][0], rng, (0.03, 0.2)) for kind in kinds}
     stored = {}
     for index, name in enumerate(matrices):
         kind = kinds[index % len(kinds)]
         *rows, columns = shapes[name]
-        picks = rng.integers(0, 200, (*rows, columns // gguf.GGML_QUANT_SIZES[kind][0]))
-        stored[name] = stock[kind][picks].reshape(*rows, -1), kind
-    return write_model(case, path, stored=stored)
+        stored[name] = small_weights(kind, math.prod(rows), columns, rng).reshape(*rows, -1), kind
+    return write_model(case, path, stored=stored, metadata=metadata)
 
 
 @pytest.fixture(scope="module", params=[*([kind] for kind in QUANTIZED), QUANTIZED[::-1]], ids=name_of)
@@ -52,7 +72,7 @@ def test_right_logits_and_the_same_bits_on_any_schedule(model, isa):
         np.testing.assert_array_equal(logits_of(path, TOKENS, isa=isa, **options), logits)
 
 
-@pytest.mark.parametrize("first", [0, 7, 14])
+@pytest.mark.parametrize("first", range(0, len(QUANTIZED), 7))
 def test_mixed_types_in_the_heads_own_matrices(tmp_path, isa, first):
     keys = {"attention.head_count": 2, "attention.q_lora_rank": 256, "attention.kv_lora_rank": 256}
     keys |= {"attention.key_length_mla": 256 + 16, "attention.value_length_mla": 128, "leading_dense_block_count": 2}
@@ -63,13 +83,37 @@ def test_mixed_types_in_the_heads_own_matrices(tmp_path, isa, first):
     )
 
 
+def write_undivided(kind, path, key_size, value_size):
+    """A latent model of the older kind, whose attn_kv_b is cut in two when it is loaded."""
+    keys = {"attention.kv_lora_rank": 256, "attention.key_length": key_size + 16, "attention.value_length": value_size}
+    case = CASES["deepseek2-old"].but(keys)
+    tensors = open_model(write_model(case, path)).tensors
+    rng = np.random.default_rng(2)
+    stored = {name: (small_weights(kind, *tensors[name].shape, rng), kind) for name in tensors if "attn_kv_b" in name}
+    assert stored
+    return write_model(case, path, stored=stored)
+
+
+@pytest.mark.parametrize("kind", [IkType.IQ6_K, IkType.IQ4_KS, IkType.IQ5_KS_R4], ids=lambda kind: kind.name)
+def test_a_tensor_that_is_cut_and_transposed(tmp_path, kind):
+    path = write_undivided(kind, tmp_path / "model.gguf", 32, 32)
+    expected = reference_logits(describe(open_model(path)), TOKENS)
+    assert abs(logits_of(path, TOKENS) - expected).mean() < 0.03 * expected.std()
+
+
+def test_interleaved_rows_cannot_be_cut_apart(tmp_path):
+    path = write_undivided(IkType.IQ4_K_R4, tmp_path / "model.gguf", 30, 32)
+    with pytest.raises(ModelError, match=r"attn_kv_b\.weight has a part of 62 rows, but IQ4_K_R4 stores 4 rows as one"):
+        describe(open_model(path))
+
+
 @pytest.mark.parametrize("kind", QUANTIZED, ids=lambda kind: kind.name)
 def test_validation_names_the_tensor_and_the_expert(kind, tmp_path):
     path = write_in([kind], tmp_path / "model.gguf")
     load_weights(make_decoder(path).model, None, check=True)
-    tensor, size = open_model(path).tensors["blk.1.ffn_up_exps.weight"], gguf.GGML_QUANT_SIZES[kind][1]
+    tensor, sizes = open_model(path).tensors["blk.1.ffn_up_exps.weight"], storage(kind)
     with path.open("r+b") as file:
-        file.seek(tensor.offset + tensor.nbytes - 5 * size)
-        file.write(b"\xff" * size)
+        file.seek(tensor.offset + tensor.nbytes - sizes.nbytes((8, tensor.shape[-1])))
+        file.write(b"\xff" * (sizes.head_bytes or sizes.block_bytes))
     with pytest.raises(ModelError, match=r"(?=.*blk\.1\.ffn_up_exps\.weight).*expert 2"):
         load_weights(make_decoder(path).model, None, check=True)

@@ -2,10 +2,10 @@
 
 import functools
 
-import gguf
 import numpy as np
 
 from pyllama.models.spec import Activation, Gating
+from tests.support.blocks import dequantize
 
 
 def reference_logits(spec, tokens):
@@ -82,7 +82,7 @@ def _mix_streams(spec, connection, streams, y):
 
 def _read(tensor):
     stored = np.fromfile(tensor.path, np.uint8, tensor.nbytes, offset=tensor.offset)
-    return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType(tensor.type)).reshape(tensor.shape)
+    return dequantize(stored.reshape(*tensor.shape[:-1], -1), tensor.type)
 
 
 def _vector(vector):

@@ -16,6 +16,7 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from pyllama.modelfile.weight_types import WeightType, storage
 from tests.support.compressed_cases import COMPRESSED_CASES, add_compressed_attention, add_connections_and_hashes
 from tests.support.hybrid_cases import HYBRID_CASES, add_recurrence, is_recurrent
 from tests.support.latent_cases import LATENT_CASES, add_latent_attention
@@ -120,7 +121,7 @@ def write_model(
     shard_tensors: int = 0,
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, NDArray[Any] | None] | None = None,
-    stored: Mapping[str, tuple[NDArray[Any], GGMLQuantizationType]] | None = None,
+    stored: Mapping[str, tuple[NDArray[Any], WeightType]] | None = None,
 ) -> Path:
     """Write a case, with at most `shard_tensors` tensors in a file if that is set, and return the first file.
 
@@ -142,7 +143,7 @@ def write_model(
             add[type(value)](key, value)
     for tensor, values in {**weights_of(case), **(tensors or {})}.items():
         if stored and tensor in stored:
-            writer.add_tensor(tensor, stored[tensor][0], raw_dtype=stored[tensor][1])
+            add_stored(writer, tensor, *stored[tensor])
         elif values is not None and values.dtype == np.int32:
             writer.add_tensor(tensor, values)
         elif values is not None:
@@ -154,6 +155,13 @@ def write_model(
     writer.write_tensors_to_file()
     writer.close()
     return writer.format_shard_names(path)[0]
+
+
+def add_stored(writer: gguf.GGUFWriter, name: str, data: NDArray[Any], kind: Any) -> None:
+    """The writer would work out the shape of unsigned bytes, which it cannot for ik_llama.cpp's types."""
+    sizes, rows = storage(kind), data.view(np.int8)
+    columns = (rows.shape[-1] - sizes.head_bytes) // sizes.block_bytes * sizes.block_weights
+    writer.add_tensor(name, rows, raw_shape=(*rows.shape[:-1], columns), raw_dtype=kind)
 
 
 def random_integers(label: str, count: int) -> NDArray[np.uint16]:

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-import gguf
 from gguf import GGMLQuantizationType
 
+from pyllama.modelfile.weight_types import storage
 from pyllama.models.faults import unsupported
 from pyllama.models.keys import MAX_SCALE, Keys
 from pyllama.models.rope import MAGNITUDE, make_rope, read_base
@@ -118,7 +118,7 @@ def read_size(keys: Keys, name: str, step: int, high: int, low: int = 1) -> int:
 def _absorbable(matrix: Matrix) -> Matrix:
     """Blocks of quantized weights run along the other axis afterwards, so it gets a type that loses next to nothing."""
     kind = matrix.tensor.type
-    if gguf.GGML_QUANT_SIZES[kind][0] > 1:
+    if storage(kind).block_weights > 1:
         kind = GGMLQuantizationType.F16 if matrix.rows % ROW_STEP else GGMLQuantizationType.Q8_0
     return transposed(matrix, (matrix.experts, matrix.columns, matrix.rows), kind)
 

@@ -1,0 +1,30 @@
+// Look-ups in a table of up to 64 bytes.
+#pragma once
+
+#include "simd/simd.h"
+
+namespace pl::PL_ISA {
+
+// Replaces each byte, which is below Size, by that entry of the table.
+template <int Size>
+PL_INLINE VU look_up_bytes(const uint8_t* table, VU indices) {
+  static_assert(Size == 16 || Size == 32 || Size == 64);
+#if PL_ISA_LEVEL > 0
+  // One shuffle chooses among 16 entries and ignores the next bits of the index. Each of those picks half of the table.
+  if constexpr (Size > 16) {
+    const VU low = look_up_bytes<Size / 2>(table, indices), high = look_up_bytes<Size / 2>(table + Size / 2, indices);
+#if PL_ISA_LEVEL >= 2
+    const __mmask64 is_high = _mm512_test_epi8_mask(__m512i(indices), _mm512_set1_epi8(Size / 2));
+    return VU(_mm512_mask_blend_epi8(is_high, __m512i(low), __m512i(high)));
+#else
+    return VU(_mm256_blendv_epi8(__m256i(low), __m256i(high), __m256i(indices << (Size == 32 ? 3 : 2))));
+#endif
+  }
+#elif PL_ISA_LEVEL == -1
+  if constexpr (Size == 32) return VU(vqtbl2q_u8(vld1q_u8_x2(table), uint8x16_t(indices)));
+  if constexpr (Size == 64) return VU(vqtbl4q_u8(vld1q_u8_x4(table), uint8x16_t(indices)));
+#endif
+  return look_up(table, indices);
+}
+
+}  // namespace pl::PL_ISA
