@@ -49,20 +49,31 @@ struct WithPeriod {
   }
 };
 
+// Scales are worked out for two groups at a time, with the even one's in the low half of a lane.
+typedef int16_t GroupPair __attribute__((vector_size(kVectorBytes)));
+
+PL_INLINE GroupPair pair_of(VU even, VU odd) { return GroupPair(pair_shorts(even, odd)); }
+
+// From four groups' signed bytes.
+PL_INLINE GroupPair signed_pair(VU word, int pair) {
+  return GroupPair(pick_bytes(word, kZeroByte, 2 * pair, kZeroByte, 2 * pair + 1)) >> 8;
+}
+
 template <int Group, int Max>
 struct IntegerShape : Block256<Group, Max> {
   using Base = Block256<Group, Max>;
 
-  // weight = d * scale_of(group) * (quant - offset_of(group)). The offsets are multiplied apart, as minimums.
+  // weight = d * scale * (quant - offset), where functions give those two for a pair. The offsets are multiplied apart,
+  // as minimums.
   template <class ScaleOf, class OffsetOf>
   static PL_INLINE typename Base::Scales with_offsets(VF d, ScaleOf scale_of, OffsetOf offset_of) {
     typename Base::Scales out;
     out.d = out.dmin = d;
     PL_EACH(pair, Base::kGroups / 2) {
-      const VI a = scale_of(2 * pair), b = scale_of(2 * pair + 1);
-      out.set_pair(pair, a, b, a, b);
-      out.min_pairs[pair] =
-          VI(VS(out.min_pairs[pair]) * VS(pair_shorts(VU(offset_of(2 * pair)), VU(offset_of(2 * pair + 1)))));
+      const GroupPair scales = scale_of(pair);
+      out.scale[2 * pair] = lane_scale<Max>(kSumsInShorts ? VI(scales) : VI(VU(scales) << 16) >> 16);
+      out.scale[2 * pair + 1] = lane_scale<Max>(VI(scales) >> 16);
+      out.min_pairs[pair] = VI(scales * offset_of(pair));
     }
     return out;
   }
@@ -87,10 +98,18 @@ struct FieldLayout : Layout<256, Bytes, 0, HeadBytes> {
     return block + (at - Base::kOdd) * kLanes;
   }
 
-  static PL_INLINE VI field(const uint8_t* block, Fields array, int n) {
-    const int bit = array.first_bit(n) - 8 * Base::kOdd;
-    if (bit < 0) return bits(load_u16(Base::odd_field(block)), bit + 16, array.width);
-    return bits(Base::word(block, bit / 32), bit % 32, array.width);
+  // The low half of each lane has the file's 16 bits from `bit` on, which is a multiple of 16.
+  static PL_INLINE VU sixteen_bits(const uint8_t* block, int bit) {
+    bit -= 8 * Base::kOdd;
+    return bit < 0 ? load_u16(Base::odd_field(block)) : Base::word(block, bit / 32) >> bit % 32;
+  }
+
+  // Fields 2 * pair and 2 * pair + 1. All pairs in the same 16 bits share the first two steps.
+  static PL_INLINE GroupPair fields(const uint8_t* block, Fields array, int pair) {
+    const int even = array.first_bit(2 * pair), odd = array.first_bit(2 * pair + 1);
+    const VU both = sixteen_bits(block, even / 16 * 16);
+    const VU apart = VU(pair_of(both, both >> (odd - even)));
+    return GroupPair(apart >> even % 16 & ((1 << array.width) - 1) * 0x00010001);
   }
 
   static PL_INLINE VF d(const uint8_t* block) {

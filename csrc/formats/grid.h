@@ -1,5 +1,5 @@
-// What the IQ1, IQ2 and IQ3 types share: an index names 4 or 8 weights of a grid, and each weight has a flag, which is
-// mostly its sign.
+// What the IQ2 and IQ3 types share: an index names 4 or 8 weights of a grid, and each weight has a flag, which is
+// its sign.
 //
 // Eight weights become one word of nibbles, weights 0-3 in the low ones. A nibble is the grid's level number with the
 // flag as its top bit, so a single table of 16 values finishes the job.
@@ -22,14 +22,7 @@ struct GridShape : Block256<Group, Max> {
   static constexpr int kPairs = kSubBlock / EntryWeights / 2;  // in a sub-block
 
   template <class F>
-  static PL_INLINE void unpack(const uint8_t* superblock, int subs, typename Block256<Group, Max>::Unpacked& out) {
-    // With smaller blocks a row may end inside a superblock. The inputs beyond that are zero.
-    uint8_t padded[8 * F::kSubBlockBytes];
-    if (F::kWeights < kSuperblock && subs < 8) {
-      memset(padded, 0, sizeof padded);
-      memcpy(padded, superblock, subs * F::kSubBlockBytes);
-      superblock = padded;
-    }
+  static PL_INLINE void unpack(const uint8_t* superblock, int, typename Block256<Group, Max>::Unpacked& out) {
     VU entries[8 * kPairs];
     PL_EACH(sub, 8) PL_EACH(pair, kPairs) entries[sub * kPairs + pair] = F::indices(superblock, sub, pair);
     out.all = F::scales(superblock);
@@ -56,16 +49,6 @@ struct GridShape : Block256<Group, Max> {
   }
 };
 
-// The low bytes of a pair of indices, out of a word of four.
-PL_INLINE VU low_index_bytes(VU word, int pair) { return word >> pair % 2 * 8 & 0x00ff00ff; }
-
-// Their further `width` bits, where the word has those of entry e at bit first + e * stride.
-PL_INLINE VU high_index_bits(VU word, int first, int stride, int width, int pair) {
-  const int at = first + (pair / 2 * 4 + pair % 2) * stride;
-  const uint32_t mask = ((1 << width) - 1) << 8;
-  return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
-}
-
 template <int Bytes>
 struct GridLayout : Layout<256, Bytes> {
   using Base = Layout<256, Bytes>;
@@ -78,12 +61,17 @@ struct GridLayout : Layout<256, Bytes> {
     return VU(bits(Base::word(superblock, first + index * width / 32), index * width % 32, width));
   }
 
-  // The two parts of a pair of indices: from the words from `first` on, and from word `index`.
+  // The low bytes of a pair of indices, where each word from `first` on has four.
   static PL_INLINE VU low_bytes(const uint8_t* superblock, int first, int pair) {
-    return low_index_bytes(Base::word(superblock, first + pair / 2), pair);
+    return Base::word(superblock, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff;
   }
+
+  // Their further `width` bits, where word `index` has those of entry e at bit first + e * stride.
   static PL_INLINE VU high_bits(const uint8_t* superblock, int index, int first, int stride, int width, int pair) {
-    return high_index_bits(Base::word(superblock, index), first, stride, width, pair);
+    const int at = first + (pair / 2 * 4 + pair % 2) * stride;
+    const uint32_t mask = ((1 << width) - 1) << 8;
+    const VU word = Base::word(superblock, index);
+    return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
   }
 
   template <class Change>

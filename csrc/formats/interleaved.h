@@ -42,12 +42,13 @@ struct Interleaved : FourRows<F, F::kHeadBytes ? 0 : 2, F::kLowAt> {
 
   // From a period as long as the array, to the period 1.
   static PL_INLINE void straighten(uint8_t* block, int at, int width) {
-    VU fields[16];
-    PL_EACH(group, 16) fields[group] = VU(F::field(block, {at, width, 2 * width}, group));
-    PL_EACH(group, 16) {
-      const int bit = 8 * (at - F::kOdd) + group * width;
-      const VU others = F::word(block, bit / 32) & ~(((1u << width) - 1) << bit % 32);
-      store(block + bit / 32 * kVectorBytes, others | fields[group] << bit % 32);
+    VU pairs[8];
+    PL_EACH(pair, 8) pairs[pair] = VU(F::fields(block, {at, width, 2 * width}, pair));
+    PL_EACH(pair, 8) {
+      const int bit = 8 * (at - F::kOdd) + 2 * pair * width;
+      const uint32_t mask = (1 << 2 * width) - 1;
+      const VU together = (pairs[pair] | pairs[pair] >> (16 - width)) & mask;
+      store(block + bit / 32 * kVectorBytes, (F::word(block, bit / 32) & ~(mask << bit % 32)) | together << bit % 32);
     }
   }
 };

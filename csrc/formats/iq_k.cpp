@@ -7,32 +7,34 @@ namespace {
 
 template <class Self, int Bytes, int Bits>
 struct IqK : TableType<Self, Bytes, 0, 16, Bits> {
-  static PL_INLINE VI flag(const uint8_t* superblock, int group) { return Self::field(superblock, {2, 1}, group); }
+  static PL_INLINE GroupPair flag(const uint8_t* superblock, int pair) {
+    return Self::fields(superblock, {2, 1}, pair);
+  }
 };
 
 struct IQ2_K : IqK<IQ2_K, 76, 2> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) { return field(superblock, {4, 4}, group) - 8; }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) { return fields(superblock, {4, 4}, pair) - 8; }
 };
 
 // The scales are odd, with their signs apart. To negate an odd number is to flip all its bits but the lowest.
 struct IQ3_K : IqK<IQ3_K, 110, 3> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return (2 * field(superblock, {6, 4}, group) ^ -field(superblock, {4, 1}, group)) | 1;
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (2 * fields(superblock, {6, 4}, pair) ^ -fields(superblock, {4, 1}, pair)) | 1;
   }
 };
 
 template <int Bits>
 struct SixBitScales : IqK<SixBitScales<Bits>, 16 + 32 * Bits, Bits> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return (SixBitScales::field(superblock, {8, 4}, group) | SixBitScales::field(superblock, {4, 2}, group) << 4) - 32;
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (SixBitScales::fields(superblock, {8, 4}, pair) | SixBitScales::fields(superblock, {4, 2}, pair) << 4) - 32;
   }
 };
 using IQ4_K = SixBitScales<4>;
 using IQ5_K = SixBitScales<5>;
 
 struct IQ6_K : IqK<IQ6_K, 212, 6> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return signed_byte(word(superblock, 1 + group / 4), group % 4);
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return signed_pair(word(superblock, 1 + pair / 2), pair % 2);
   }
 };
 

@@ -6,26 +6,28 @@ namespace pl::PL_ISA {
 namespace {
 
 struct IQ2_KS : TableType<IQ2_KS, 70, 2, 32, 2> {
-  static PL_INLINE VI flag(const uint8_t* superblock, int group) { return field(superblock, {0, 1}, group); }
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return (field(superblock, {2, 4}, group) | field(superblock, {1, 1}, group) << 4) - 16;
+  static PL_INLINE GroupPair flag(const uint8_t* superblock, int pair) { return fields(superblock, {0, 1}, pair); }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (fields(superblock, {2, 4}, pair) | fields(superblock, {1, 1}, pair) << 4) - 16;
   }
 };
 
 struct IQ3_KS : TableType<IQ3_KS, 102, 2, 32, 3> {
-  static PL_INLINE VI flag(const uint8_t* superblock, int group) { return field(superblock, {1, 1}, group); }
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return (field(superblock, {2, 4, 4}, group) | field(superblock, {0, 1}, group) << 4) - 16;
+  static PL_INLINE GroupPair flag(const uint8_t* superblock, int pair) { return fields(superblock, {1, 1}, pair); }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (fields(superblock, {2, 4, 4}, pair) | fields(superblock, {0, 1}, pair) << 4) - 16;
   }
 };
 
-// A group has a byte, Self::code(superblock, group), whose lowest bit is the flag.
+// A group has a byte, Self::code(superblock, pair), whose lowest bit is the flag.
 template <class Self, int Bytes, int Bits>
 struct ByteScales : TableType<Self, Bytes, 4, 32, Bits> {
-  static PL_INLINE VI code(const uint8_t* superblock, int group) { return Self::field(superblock, {0, 8}, group); }
-  static PL_INLINE VI flag(const uint8_t* superblock, int group) { return Self::code(superblock, group) & 1; }
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return (Self::code(superblock, group) & 254) - 127;
+  static PL_INLINE GroupPair code(const uint8_t* superblock, int pair) {
+    return Self::fields(superblock, {0, 8}, pair);
+  }
+  static PL_INLINE GroupPair flag(const uint8_t* superblock, int pair) { return Self::code(superblock, pair) & 1; }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (Self::code(superblock, pair) & 254) - 127;
   }
 };
 
@@ -35,10 +37,10 @@ struct IQ5_KS : ByteScales<IQ5_KS, 168, 5> {};
 // Each 16 bits of IQ4_KS's indices have an even number of ones here, and are stored as 15 bits whose neighbours'
 // differences they are. The spare lowest bits of a group make up its byte.
 struct IQ4_KSS : ByteScales<IQ4_KSS, 128, 4> {
-  static PL_INLINE VI code(const uint8_t* superblock, int group) {
-    VU spread = {};
-    PL_EACH(i, 4) spread |= (word(superblock, 4 * group + i) & 0x00010001) << 2 * i;
-    return VI((spread | spread >> 15) & 255);
+  static PL_INLINE GroupPair code(const uint8_t* superblock, int pair) {
+    VU spread[2] = {};
+    PL_EACH(g, 2) PL_EACH(i, 4) spread[g] |= (word(superblock, 8 * pair + 4 * g + i) & 0x00010001) << 2 * i;
+    return pair_of(spread[0] | spread[0] >> 15, spread[1] | spread[1] >> 15);
   }
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
     const VS stored = VS(word(superblock, 4 * sub + quad % 4));
@@ -53,26 +55,31 @@ struct IQ2_KL : FieldLayout<86, 2> {
   // Each octal digit is an index into IQ3_K's table.
   static constexpr int kPairs[] = {002, 005, 010, 013, 015, 017, 021, 022, 024, 025, 026, 030, 034, 035, 037, 042,
                                    043, 044, 045, 046, 051, 052, 053, 054, 055, 060, 062, 064, 066, 067, 072, 075};
-  static constexpr ValueTable<32> kEven{[](int i) { return kTable3[kPairs[i] / 8] + kOffset; }};
-  static constexpr ValueTable<32> kOdds{[](int i) { return kTable3[kPairs[i] % 8] + kOffset; }};
+  static constexpr PairTable kQuants{
+      [](int i, int odd) { return kTable3[odd ? kPairs[i] % 8 : kPairs[i] / 8] + kOffset; }};
 
   static PL_INLINE Shape::Scales scales(const uint8_t* superblock) {
-    const auto scale = [&](int group) PL_INLINE_LAMBDA {
-      return (field(superblock, {2, 4, 4}, group) | field(superblock, {0, 2}, group) << 4) - 32;
+    const auto scale = [&](int pair) PL_INLINE_LAMBDA {
+      return (fields(superblock, {2, 4, 4}, pair) | fields(superblock, {0, 2}, pair) << 4) - 32;
     };
-    return Shape::with_offsets(d(superblock), scale, [](int) { return kOffset + VI{}; });
+    return Shape::with_offsets(d(superblock), scale, [](int) { return int16_t(kOffset); });
   }
 
-  // Two quads share their look-ups.
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
-    const int four = sub % 2 * 4 + quad / 2, at = quad % 2 * 2;
+    const int four = sub % 2 * 4 + quad / 2;
     const VU indices = plane_bits<4>(from(superblock, kLowAt), sub / 2, four) |
                        plane_bits<1>(from(superblock, kHighAt), sub / 2, four, 4);
-    return VU(pick_bytes(look_up_bytes<32>(kEven.bytes, indices), at, kZeroByte, at + 1, kZeroByte) |
-              pick_bytes(look_up_bytes<32>(kOdds.bytes, indices), kZeroByte, at, kZeroByte, at + 1));
+    return look_up_pairs(kQuants, indices, quad % 2);
   }
 
-  static PL_INLINE void rearrange(uint8_t* block) { regroup<1, WithPeriod<16>, 4>(from(block, kHighAt)); }
+  // A quad's two indices go to bytes 0 and 2 of a word, or 1 and 3.
+  static PL_INLINE void rearrange(uint8_t* block) {
+    PL_EACH(i, 20) {
+      uint8_t* const indices = from(block, kLowAt) + i * kVectorBytes;
+      store(indices, pick_bytes(load<VU>(indices), 0, 2, 1, 3));
+    }
+    regroup<1, WithPeriod<16>, 4>(from(block, kHighAt));
+  }
 };
 
 }  // namespace

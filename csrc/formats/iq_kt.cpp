@@ -25,7 +25,7 @@ PL_INLINE VU four_sums(VU state, int first) {
   return two_sums(first) | two_sums(first + 2) << 16;
 }
 
-// Self provides scale(superblock, group) and state(superblock, sub, run).
+// Self provides scale(superblock, pair) and state(superblock, sub, run).
 template <class Self, int Bytes, int RunQuads = 2>
 struct Trellis : FieldLayout<Bytes, 4> {
   using Shape = IntegerShape<32, kSigned>;
@@ -35,8 +35,8 @@ struct Trellis : FieldLayout<Bytes, 4> {
   static constexpr float kGain = 1;
 
   static PL_INLINE Shape::Scales scales(const uint8_t* superblock) {
-    const auto scale = [&](int group) PL_INLINE_LAMBDA { return Self::scale(superblock, group); };
-    return Shape::with_offsets(splat(Self::kGain), scale, [](int) { return Self::kOffset + VI{}; });
+    const auto scale = [&](int pair) PL_INLINE_LAMBDA { return Self::scale(superblock, pair); };
+    return Shape::with_offsets(splat(Self::kGain), scale, [](int) { return int16_t(Self::kOffset); });
   }
   static PL_INLINE VU sums(const uint8_t* superblock, size_t sub, int quad) {
     return four_sums(Self::state(superblock, sub, quad / RunQuads), quad % RunQuads * 4);
@@ -48,9 +48,9 @@ struct Trellis : FieldLayout<Bytes, 4> {
 
 constexpr ValueTable<> kScales([](int i) { return codebooks::kIQ4_NL_Values[i]; });
 
-// The scale that a nibble names, for one of four groups.
-PL_INLINE VI table_scale(VU word, int high, int byte) {
-  return signed_byte(look_up(kScales.bytes, nibbles(word, high)), byte);
+// The scales that nibbles name, for two of four groups.
+PL_INLINE GroupPair table_scales(VU word, int high, int pair) {
+  return signed_pair(look_up(kScales.bytes, nibbles(word, high)), pair);
 }
 
 // A 16-bit number of byte `index` of each.
@@ -62,8 +62,8 @@ PL_INLINE VU join_bytes(VU low, VU high, int index) {
 // Words 0-1 have a byte a group: the scale, and above it bit 12 of four seeds. Words 2-9 are the seeds' low bytes, and
 // 10-13 their next nibbles.
 struct IQ1_KT : Trellis<IQ1_KT, 56> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return table_scale(word(superblock, group / 4), 0, group % 4);
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return table_scales(word(superblock, pair / 2), 0, pair % 2);
   }
   static PL_INLINE VU state(const uint8_t* superblock, size_t sub, int run) {
     const VU tops = word(superblock, sub / 4) >> (sub % 4 * 8 + 4) & 15;
@@ -83,8 +83,8 @@ struct WholeSeeds : Trellis<Self, Bytes> {
 struct IQ2_KT : WholeSeeds<IQ2_KT, 68> {
   static constexpr float kGain = 1.05f;
 
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) {
-    return table_scale(word(superblock, 0), group / 4, group % 4);
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return table_scales(word(superblock, 0), pair / 2, pair % 2);
   }
 };
 
@@ -93,7 +93,7 @@ struct IQ3_KT : WholeSeeds<IQ3_KT, 100> {
   static constexpr float kGain = 1.01f;
   static constexpr int kOffset = kSignedOffset, kSignsAt = 68;
 
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) { return field(superblock, {0, 4, 4}, group); }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) { return fields(superblock, {0, 4, 4}, pair); }
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
     const VB value = VB(add_to_bytes(sums(superblock, sub, quad), -kMiddle)), size = value < 0 ? -value : value;
     const VB minus = VB(load<VU>(from(superblock, kSignsAt) + sub * kVectorBytes) & 0x01010101 << quad);
@@ -105,7 +105,9 @@ struct IQ3_KT : WholeSeeds<IQ3_KT, 100> {
 // Words 0-7 have, for a group, bit 15 of all its seeds, its scale, and bits 12-14 of each seed. Words 8-23 are the
 // seeds' low bytes, and 24-31 their next nibbles.
 struct IQ4_KT : Trellis<IQ4_KT, 128, 1> {
-  static PL_INLINE VI scale(const uint8_t* superblock, int group) { return bits(word(superblock, group), 1, 7) - 64; }
+  static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) {
+    return (pair_of(word(superblock, 2 * pair), word(superblock, 2 * pair + 1)) >> 1 & 127) - 64;
+  }
   static PL_INLINE VU state(const uint8_t* superblock, size_t sub, int run) {
     const VU shared = word(superblock, sub), high = nibbles(word(superblock, 24 + sub % 4 * 2 + run / 4), sub / 4);
     const VU low = join_bytes(word(superblock, 8 + 2 * sub + run / 4), high, run % 4);

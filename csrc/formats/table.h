@@ -29,7 +29,7 @@ struct Values {
 };
 
 // The block ends with the indices: a plane of their low 2 or 4 bits, and then one of any further bits.
-// Self provides scale(superblock, group) and flag(superblock, group).
+// Self provides scale(superblock, pair) and flag(superblock, pair).
 template <class Self, int Bytes, int HeadBytes, int Group, int Bits>
 struct TableType : FieldLayout<Bytes, HeadBytes> {
   using Base = FieldLayout<Bytes, HeadBytes>;
@@ -39,9 +39,9 @@ struct TableType : FieldLayout<Bytes, HeadBytes> {
   static constexpr int kLowAt = Bytes - 32 * Bits, kHighAt = Bytes - 32 * kHighBits;
 
   static PL_INLINE typename Shape::Scales scales(const uint8_t* superblock) {
-    const auto scale = [&](int group) PL_INLINE_LAMBDA { return Self::scale(superblock, group); };
-    const auto offset = [&](int group) PL_INLINE_LAMBDA {
-      return Table::kOffset - (-Self::flag(superblock, group) & Table::kShift);
+    const auto scale = [&](int pair) PL_INLINE_LAMBDA { return Self::scale(superblock, pair); };
+    const auto offset = [&](int pair) PL_INLINE_LAMBDA {
+      return int16_t(Table::kOffset) - Self::flag(superblock, pair) * int16_t(Table::kShift);
     };
     return Shape::with_offsets(Base::d(superblock), scale, offset);
   }

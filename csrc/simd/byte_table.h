@@ -1,4 +1,4 @@
-// Look-ups in a table of up to 64 bytes.
+// Look-ups in tables of up to 64 bytes.
 #pragma once
 
 #include "simd/simd.h"
@@ -25,6 +25,26 @@ PL_INLINE VU look_up_bytes(const uint8_t* table, VU indices) {
   if constexpr (Size == 64) return VU(vqtbl4q_u8(vld1q_u8_x4(table), uint8x16_t(indices)));
 #endif
   return look_up(table, indices);
+}
+
+// 32 pairs of bytes, in both forms that an instruction set may want.
+struct PairTable {
+  uint8_t pairs[64] = {}, apart[2][32] = {};
+
+  template <class Value>
+  constexpr explicit PairTable(Value value_of) {
+    for (int i = 0; i < 64; i++) pairs[i] = apart[i % 2][i / 2] = uint8_t(value_of(i / 2, i % 2));
+  }
+};
+
+// The two pairs that bytes `first` and `first` + 2 of each lane name. All bytes are below 32.
+PL_INLINE VU look_up_pairs(const PairTable& table, VU indices, int first) {
+#if PL_ISA_LEVEL >= 2
+  return VU(_mm512_permutexvar_epi16(__m512i(indices >> 8 * first), load<__m512i>(table.pairs)));
+#else
+  const VS low = VS(look_up_bytes<32>(table.apart[0], indices)), high = VS(look_up_bytes<32>(table.apart[1], indices));
+  return VU(first == 0 ? (low & 0xff) | high << 8 : low >> 8 | (high & 0xff00));
+#endif
 }
 
 }  // namespace pl::PL_ISA
