@@ -3,6 +3,7 @@
 #pragma once
 
 #include "formats/define.h"
+#include "simd/byte_table.h"
 #include "simd/shorts.h"
 
 namespace pl::PL_ISA {
@@ -20,9 +21,14 @@ struct Fields {
 // Such an array has a field for each weight too, and is then called a plane. A panel keeps a plane with the period
 // 4 * Width, which gives every sub-block Width words of its own, so that one short loop reads them all.
 template <int Width>
+PL_INLINE HighBits plane_field(const uint8_t* plane, size_t sub, int quad) {
+  return {load<VU>(plane + (Width * sub + quad % Width) * kVectorBytes), quad / Width * Width};
+}
+
+template <int Width>
 PL_INLINE VU plane_bits(const uint8_t* plane, size_t sub, int quad, int to_bit = 0) {
-  const VU word = load<VU>(plane + (Width * sub + quad % Width) * kVectorBytes);
-  return move_bit(word, quad / Width * Width, to_bit) & (((1 << Width) - 1) << to_bit) * 0x01010101u;
+  const auto [word, first] = plane_field<Width>(plane, sub, quad);
+  return move_bit(word, first, to_bit) & (((1 << Width) - 1) << to_bit) * 0x01010101u;
 }
 
 // Brings a plane into that order. Order::first_bit(width, sub, quad) tells where a quad's first field is before.
@@ -59,9 +65,16 @@ PL_INLINE GroupPair signed_pair(VU word, int pair) {
   return GroupPair(pick_bytes(word, kZeroByte, 2 * pair, kZeroByte, 2 * pair + 1)) >> 8;
 }
 
-template <int Group, int Max>
+// What is added to a signed byte to make it a quant. Only Arm multiplies signed bytes at no extra cost.
+constexpr int kByteOffset = kSumsInShorts ? 127 : kSignedOffset;
+
+// With kSigned, quants are bytes within +-127 plus kByteOffset. Sums of 16 bits then need inputs with bounded pairs,
+// for which the kernels of 7-bit quants will do. Those have three instructions a product, where signed bytes take four.
+template <int Group, int Top, int Max = Top == kSigned && kSumsInShorts ? 127 : Top>
 struct IntegerShape : Block256<Group, Max> {
   using Base = Block256<Group, Max>;
+  static constexpr InputKind kInput = Max == Top ? kBlock256Input : kPairBoundInput;
+  static_assert(2 * 127 * kMaxPairSum <= 32767);
 
   // weight = d * scale * (quant - offset), where functions give those two for a pair. The offsets are multiplied apart,
   // as minimums.

@@ -67,9 +67,8 @@ struct IQ2_KL : FieldLayout<86, 2> {
 
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
     const int four = sub % 2 * 4 + quad / 2;
-    const VU indices = plane_bits<4>(from(superblock, kLowAt), sub / 2, four) |
-                       plane_bits<1>(from(superblock, kHighAt), sub / 2, four, 4);
-    return look_up_pairs(kQuants, indices, quad % 2);
+    const VU low = plane_bits<4>(from(superblock, kLowAt), sub / 2, four);
+    return look_up_pairs(kQuants, low, plane_field<1>(from(superblock, kHighAt), sub / 2, four), quad % 2);
   }
 
   // A quad's two indices go to bytes 0 and 2 of a word, or 1 and 3.

@@ -17,11 +17,14 @@ constexpr uint32_t kPowers[] = {kFactor,          kSquare,          kFactor* kSq
 // Byte i is the sum of the low six bits of each byte of the state, after first + i + 1 steps. Products with ones make
 // the sums. Two of them share a `part`, a byte apart, which fits also where that has 16-bit halves.
 PL_INLINE VU four_sums(VU state, int first) {
-  const auto add_sum = [&](VI part, int step) PL_INLINE_LAMBDA {
-    return mac<63>(part, state * kPowers[step] & 0x3f3f3f3f, 0x01010101 + VI{});
+  const auto add_sum = [&](VI part, int step, int shift, int factor) PL_INLINE_LAMBDA {
+    return mac<63>(part, state * (kPowers[step] << shift) & 0x3f3f3f3fu << shift, factor * 0x01010101 + VI{});
   };
-  const auto two_sums = [&](int step)
-                            PL_INLINE_LAMBDA { return VU(finish(VI{}, add_sum(add_sum(VI{}, step + 1) << 8, step))); };
+  const auto two_sums = [&](int step) PL_INLINE_LAMBDA {
+    // Where bytes are multiplied as unsigned, the two products move a sum up by a byte at no cost.
+    const VI upper = kByteOffset ? add_sum(VI{}, step + 1, 2, 64) : add_sum(VI{}, step + 1, 0, 1) << 8;
+    return VU(finish(VI{}, add_sum(upper, step, 0, 1)));
+  };
   return two_sums(first) | two_sums(first + 2) << 16;
 }
 
@@ -30,7 +33,7 @@ template <class Self, int Bytes, int RunQuads = 2>
 struct Trellis : FieldLayout<Bytes, 4> {
   using Shape = IntegerShape<32, kSigned>;
   static constexpr int kDirectTokens = 1;
-  static constexpr int kOffset = kSignedOffset ? kMiddle : 0;  // where quants are unsigned, the sums will do
+  static constexpr int kOffset = kByteOffset ? kMiddle : 0;  // where quants are unsigned, the sums will do
   // When it multiplies on x86, ik_llama.cpp enlarges two of the types, and their published perplexities include that.
   static constexpr float kGain = 1;
 
@@ -91,13 +94,13 @@ struct IQ2_KT : WholeSeeds<IQ2_KT, 68> {
 // The generator gives only the values' sizes, and a plane of signs follows.
 struct IQ3_KT : WholeSeeds<IQ3_KT, 100> {
   static constexpr float kGain = 1.01f;
-  static constexpr int kOffset = kSignedOffset, kSignsAt = 68;
+  static constexpr int kOffset = kByteOffset, kSignsAt = 68;
 
   static PL_INLINE GroupPair scale(const uint8_t* superblock, int pair) { return fields(superblock, {0, 4, 4}, pair); }
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
     const VB value = VB(add_to_bytes(sums(superblock, sub, quad), -kMiddle)), size = value < 0 ? -value : value;
     const VB minus = VB(load<VU>(from(superblock, kSignsAt) + sub * kVectorBytes) & 0x01010101 << quad);
-    return from_signed(VU(minus != 0 ? -size : size));
+    return add_to_bytes(VU(minus != 0 ? -size : size), kOffset);
   }
   static PL_INLINE void rearrange(uint8_t* block) { regroup<1, WithPeriod<32>>(from(block, kSignsAt)); }
 };

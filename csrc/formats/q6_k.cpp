@@ -7,7 +7,7 @@ namespace {
 // Words 0-31 are low nibbles, 32-47 the two high bits, 48-51 the scales; d comes last.
 struct Q6_K : Layout<256, 210, 208> {
   using Shape = Block256<16, 63>;
-  static constexpr int kUnroll = 4;
+  static constexpr int kUnroll = 4, kDirectTokens = kLanes == 8 ? 2 : kTile;  // AVX2 has no registers for more
 
   static PL_INLINE Shape::Scales scales(const uint8_t* superblock) {
     const auto scale = [&](int group) { return signed_byte(word(superblock, 48 + group / 4), group % 4); };

@@ -4,7 +4,6 @@
 
 #include "codebooks.h"
 #include "formats/fields.h"
-#include "simd/byte_table.h"
 
 namespace pl::PL_ISA {
 
@@ -17,12 +16,12 @@ constexpr int kTable6[] = {-127, -121, -115, -109, -104, -98, -93, -88, -84, -79
                            -2,   0,    3,    6,    9,    12,  14,  17,  20,  23,  27,  30,  33,  36,  40,  44,
                            47,   51,   55,   59,   63,   68,  72,  77,  82,  87,  92,  98,  103, 109, 115, 121};
 
-// The values for indices of so many bits. As quants they are kOffset larger, and then reach kMax.
+// The values for indices of so many bits. As quants they are kOffset larger, and then at most kMax.
 template <int Bits>
 struct Values {
   static constexpr const int* kTables[] = {kTable2, kTable3, codebooks::kIQ4_NL_Values, kTable5, kTable6};
   static constexpr int kShifts[] = {5, 4, 4, 2, 1}, kShift = kShifts[Bits - 2];
-  static constexpr int kOffset = Bits < 4 ? -kTables[Bits - 2][0] : kSignedOffset;
+  static constexpr int kOffset = Bits < 4 ? -kTables[Bits - 2][0] : kByteOffset;
   static constexpr int kMax = Bits == 2 ? 63 : Bits == 3 ? 127 : kSigned;
   static constexpr int kSize = Bits < 4 ? 16 : 1 << Bits;
   static constexpr ValueTable<kSize> kQuants{[](int i) { return kTables[Bits - 2][i % (1 << Bits)] + kOffset; }};
@@ -47,9 +46,14 @@ struct TableType : FieldLayout<Bytes, HeadBytes> {
   }
 
   static PL_INLINE VU quants(const uint8_t* superblock, size_t sub, int quad) {
-    VU indices = plane_bits<kLowBits>(Base::from(superblock, kLowAt), sub, quad);
-    if constexpr (kHighBits > 0) indices |= plane_bits<kHighBits>(Base::from(superblock, kHighAt), sub, quad, kLowBits);
-    return look_up_bytes<Table::kSize>(Table::kQuants.bytes, indices);
+    VU low = plane_bits<kLowBits>(Base::from(superblock, kLowAt), sub, quad);
+    if constexpr (Bits == 3) low |= plane_bits<1>(Base::from(superblock, kHighAt), sub, quad, kLowBits);
+    if constexpr (Bits <= 4) {
+      return look_up(Table::kQuants.bytes, low);
+    } else {
+      const HighBits high = plane_field<kHighBits>(Base::from(superblock, kHighAt), sub, quad);
+      return look_up_bytes<Table::kSize>(Table::kQuants.bytes, low, high);
+    }
   }
 
   template <class Order>

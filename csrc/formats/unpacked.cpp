@@ -4,11 +4,12 @@
 namespace pl::PL_ISA {
 namespace {
 
-// Beyond 4 bits, only sums of 16 bits care how large the quants are. No type has 5-bit quants in groups of 16.
+// Beyond 4 bits, only sums of 16 bits care how large the quants are. With those, no type has 5-bit or signed quants in
+// groups of 16, so their places get kernels that exist anyway.
 template <int Group, int Max>
-constexpr int kServedBy = Max > 15 && !kSumsInShorts ? kSigned
-                          : Max == 31 && Group == 16 ? 63
-                                                     : Max;
+constexpr int kServedBy = Max > 15 && !kSumsInShorts                     ? kSigned
+                          : Group == 16 && (Max == 31 || Max == kSigned) ? 127
+                                                                         : Max;
 
 template <int Group, int Limit>
 constexpr UnpackedKernels kFor = kUnpackedKernels<Block256<Group, kServedBy<Group, kQuantLimits[Limit]>>>;

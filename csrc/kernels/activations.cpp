@@ -11,6 +11,15 @@ PL_INLINE float largest_magnitude(const float* x) {
   return from_bits(reduce_max(top));
 }
 
+PL_INLINE float largest_pair_sum(const float* x) {
+  typedef uint64_t Pairs __attribute__((vector_size(kVectorBytes)));
+  VI top = {};
+  for (int i = 0; i < kSuperblock; i += kLanes) {
+    top = max(top, magnitude_bits(load<VF>(x + i) + VF(load<Pairs>(x + i) >> 32)));
+  }
+  return from_bits(reduce_max(top));
+}
+
 PL_INLINE float inverse(float scale) { return scale > 1e-30f ? 1 / scale : 0; }
 
 // The sum of each four bytes, as a `part` and as a number.
@@ -88,11 +97,15 @@ void quantize_row(const float* row, int width, Activations out) {
         memset(padded + count, 0, (kSuperblock - count) * sizeof(float));
         x = padded;
       }
+      Block256Input& wide = *reinterpret_cast<Block256Input*>(to);
+      const float top = largest_magnitude<kSuperblock>(x);
+      if (out.kind == kPairBoundInput) {  // rounding can add 1 to a sum
+        quantize_block256(x, max(largest_pair_sum(x) * (1.0f / (kMaxPairSum - 1)), top * (1.0f / 127)), wide);
+        continue;
+      }
       // The 4-bit kernels sum a sub-block's products in 16 bits, which limits its inputs' sum to kMaxSignedSum. Only a
       // sub-block of large values with one sign exceeds that. Such a superblock is quantized again, to a range of
       // +-68 instead of +-127, in which any 32 inputs fit.
-      Block256Input& wide = *reinterpret_cast<Block256Input*>(to);
-      const float top = largest_magnitude<kSuperblock>(x);
       if (!quantize_block256(x, top * (1.0f / 127), wide))
         quantize_block256(x, top * (1.0f / (kMaxSignedSum / kSubBlock)), wide);
     }

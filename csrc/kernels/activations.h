@@ -12,7 +12,7 @@ constexpr int kSubBlock = 32;     // inputs in one of its eight sub-blocks
 // Whether byte products are summed in 16 bits at first, as on x86 without VNNI.
 constexpr bool kSumsInShorts = kRun<kSigned> < 8;
 
-enum InputKind { kFloatInput, kBlock32Input, kBlock256Input, kInputKinds };
+enum InputKind { kFloatInput, kBlock32Input, kBlock256Input, kPairBoundInput, kInputKinds };
 
 struct FloatInput {
   float x[kSuperblock];
@@ -33,7 +33,13 @@ struct alignas(64) Block256Input {
   float scale;
 };
 
-constexpr size_t kInputBytes[kInputKinds] = {sizeof(FloatInput), sizeof(Block32Input), sizeof(Block256Input)};
+// kPairBoundInput is a Block256Input whose scale also keeps the sum of inputs 2 i and 2 i + 1 within this bound. With
+// kSumsInShorts, their products with two unsigned weights are then no larger than one product alone could be, so even
+// weights of 8 bits cannot saturate. The price is a step that is a third larger for Gaussian values.
+constexpr int kMaxPairSum = 129;
+
+constexpr size_t kInputBytes[kInputKinds] = {sizeof(FloatInput), sizeof(Block32Input), sizeof(Block256Input),
+                                             sizeof(Block256Input)};
 
 // A group of tokens that are multiplied together. Superblock c of token t is number c * stride + t, so a matmul reads
 // its input in address order.

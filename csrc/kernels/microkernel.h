@@ -257,6 +257,22 @@ struct Block256 {
     }
   }
 
+  // A short run is finished token by token, or AVX2's registers would not hold both its parts and the sums.
+  template <class F, int P, int T>
+  static PL_INLINE void add_short_run(const KernelArgs& a, const Block256Input* x, size_t sub, int from,
+                                      const VI (&scale)[P], VI (&sum)[T][P]) {
+    VU w[kQuads][P];
+    PL_EACH(i, kQuads) PL_EACH(p, P) w[i][p] = F::quants(a.weights[p], sub, from + i);
+    PL_EACH(t, T) {
+      VI part[P] = {};
+      PL_EACH(i, kQuads) {
+        const VI inputs = splat_word(x[t].q + sub * kSubBlock + 4 * (from + i));
+        PL_EACH(p, P) part[p] = mac<Max>(part[p], w[i][p], inputs);
+      }
+      PL_EACH(p, P) sum[t][p] = finish_scaled<Max>(sum[t][p], part[p], scale[p]);
+    }
+  }
+
   template <class F, int P, int T>
   static PL_INLINE void multiply(const KernelArgs& a) {
     const auto* x = reinterpret_cast<const Block256Input*>(a.inputs);
@@ -270,11 +286,18 @@ struct Block256 {
         fetch_ahead<F, T>(a, sub);
         if constexpr (F::kSubBlockBytes == 0) fetch_next_tile<T>(x, sub);
         PL_EACH(run, 8 / kQuads) {
-          VI part[T][P] = {};
-          multiply_run<F, Max, kQuads>(a, x, sub, run * kQuads, part);
-          PL_EACH(p, P) {
-            const VI scale = scales[p]->scale[sub * (kSubBlock / Group) + run * kQuads * 4 / Group];
-            PL_EACH(t, T) sum[t][p] = finish_scaled<Max>(sum[t][p], part[t][p], scale);
+          const size_t group = sub * (kSubBlock / Group) + run * kQuads * 4 / Group;
+          if constexpr (kQuads <= 2) {
+            VI scale[P];
+            PL_EACH(p, P) scale[p] = scales[p]->scale[group];
+            add_short_run<F>(a, x, sub, run * kQuads, scale, sum);
+          } else {
+            VI part[T][P] = {};
+            multiply_run<F, Max, kQuads>(a, x, sub, run * kQuads, part);
+            PL_EACH(p, P) {
+              const VI scale = scales[p]->scale[group];
+              PL_EACH(t, T) sum[t][p] = finish_scaled<Max>(sum[t][p], part[t][p], scale);
+            }
           }
         }
       }

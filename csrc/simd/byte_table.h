@@ -5,26 +5,43 @@
 
 namespace pl::PL_ISA {
 
-// Replaces each byte, which is below Size, by that entry of the table.
+// What indices have above their low nibbles: in each byte of `word`, the bits from `first` on.
+struct HighBits {
+  VU word;
+  int first;
+};
+
 template <int Size>
-PL_INLINE VU look_up_bytes(const uint8_t* table, VU indices) {
+PL_INLINE VU whole_indices(VU nibbles, HighBits high) {
+  const VU moved = high.first < 4 ? high.word << (4 - high.first) : high.word >> (high.first - 4);
+  return nibbles | (moved & (Size - 16) * 0x01010101);
+}
+
+// Gives, for each byte, the entry of the table that its index names.
+template <int Size>
+PL_INLINE VU look_up_bytes(const uint8_t* table, VU nibbles, HighBits high) {
   static_assert(Size == 16 || Size == 32 || Size == 64);
+  if constexpr (Size == 16) {
+    return look_up(table, nibbles);
+  } else {
 #if PL_ISA_LEVEL > 0
-  // One shuffle chooses among 16 entries and ignores the next bits of the index. Each of those picks half of the table.
-  if constexpr (Size > 16) {
-    const VU low = look_up_bytes<Size / 2>(table, indices), high = look_up_bytes<Size / 2>(table + Size / 2, indices);
+    // One shuffle chooses among 16 entries. Each high bit picks half of the table, from where it lies.
+    const VU lower = look_up_bytes<Size / 2>(table, nibbles, high);
+    const VU upper = look_up_bytes<Size / 2>(table + Size / 2, nibbles, high);
+    const int bit = high.first + (Size == 64);
 #if PL_ISA_LEVEL >= 2
-    const __mmask64 is_high = _mm512_test_epi8_mask(__m512i(indices), _mm512_set1_epi8(Size / 2));
-    return VU(_mm512_mask_blend_epi8(is_high, __m512i(low), __m512i(high)));
+    const __mmask64 is_upper = _mm512_test_epi8_mask(__m512i(high.word), _mm512_set1_epi8(char(1 << bit)));
+    return VU(_mm512_mask_blend_epi8(is_upper, __m512i(lower), __m512i(upper)));
 #else
-    return VU(_mm256_blendv_epi8(__m256i(low), __m256i(high), __m256i(indices << (Size == 32 ? 3 : 2))));
+    return VU(_mm256_blendv_epi8(__m256i(lower), __m256i(upper), __m256i(high.word << (7 - bit))));
+#endif
+#elif PL_ISA_LEVEL == -1
+    const uint8x16_t indices = uint8x16_t(whole_indices<Size>(nibbles, high));
+    return VU(Size == 32 ? vqtbl2q_u8(vld1q_u8_x2(table), indices) : vqtbl4q_u8(vld1q_u8_x4(table), indices));
+#else
+    return look_up(table, whole_indices<Size>(nibbles, high));
 #endif
   }
-#elif PL_ISA_LEVEL == -1
-  if constexpr (Size == 32) return VU(vqtbl2q_u8(vld1q_u8_x2(table), uint8x16_t(indices)));
-  if constexpr (Size == 64) return VU(vqtbl4q_u8(vld1q_u8_x4(table), uint8x16_t(indices)));
-#endif
-  return look_up(table, indices);
 }
 
 // 32 pairs of bytes, in both forms that an instruction set may want.
@@ -37,13 +54,15 @@ struct PairTable {
   }
 };
 
-// The two pairs that bytes `first` and `first` + 2 of each lane name. All bytes are below 32.
-PL_INLINE VU look_up_pairs(const PairTable& table, VU indices, int first) {
+// The two pairs that bytes `first` and `first` + 2 of each lane name.
+PL_INLINE VU look_up_pairs(const PairTable& table, VU nibbles, HighBits high, int first) {
 #if PL_ISA_LEVEL >= 2
-  return VU(_mm512_permutexvar_epi16(__m512i(indices >> 8 * first), load<__m512i>(table.pairs)));
+  return VU(
+      _mm512_permutexvar_epi16(__m512i(whole_indices<32>(nibbles, high) >> 8 * first), load<__m512i>(table.pairs)));
 #else
-  const VS low = VS(look_up_bytes<32>(table.apart[0], indices)), high = VS(look_up_bytes<32>(table.apart[1], indices));
-  return VU(first == 0 ? (low & 0xff) | high << 8 : low >> 8 | (high & 0xff00));
+  const VS even = VS(look_up_bytes<32>(table.apart[0], nibbles, high));
+  const VS odd = VS(look_up_bytes<32>(table.apart[1], nibbles, high));
+  return VU(first == 0 ? (even & 0xff) | odd << 8 : even >> 8 | (odd & 0xff00));
 #endif
 }
 

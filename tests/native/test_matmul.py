@@ -23,10 +23,12 @@ def height(kind, rows):
     return rows + -rows % storage(kind).unit_rows
 
 
-def exact_inputs(tokens, columns, rng):
+def exact_inputs(kind, tokens, columns, rng):
     """Whole numbers that reach 127 in every block of 32, so that quantizing them loses nothing."""
     inputs = rng.integers(-100, 101, (tokens, columns))
     inputs[:, ::32] = 127
+    if isinstance(kind, IkType):  # for some of these, a pair whose sum is beyond 128 would make the step larger too
+        inputs[:, 1::2] *= np.where(abs(inputs[:, ::2] + inputs[:, 1::2]) > 128, -1, 1)
     return inputs.astype(np.float32)
 
 
@@ -44,7 +46,7 @@ def test_against_plain_floats(isa, kind, rows):
     for columns in widths(kind):
         stored = random_weights(kind, height(kind, rows), columns, rng)
         weights = dequantize(stored, kind)
-        inputs = exact_inputs(29, columns, rng)
+        inputs = exact_inputs(kind, 29, columns, rng)
         products, dequantized = Isa(isa).multiply(kind, stored, inputs)
         np.testing.assert_allclose(dequantized, weights, rtol=1e-6, atol=1e-6)
         assert_product(products, inputs, weights, 1e-6)
@@ -99,7 +101,16 @@ def test_extremes_do_not_overflow(isa, kind, size):
     assert_product(Isa(isa).multiply(kind, stored, inputs)[0], inputs, dequantize(stored, kind), 1e-5)
 
 
-@pytest.mark.parametrize("kind", [Q.F16, Q.Q8_0, Q.Q4_K], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", IkType, ids=lambda kind: kind.name)
+def test_the_largest_pairs_do_not_saturate(isa, kind):
+    """Without VNNI, two products with unsigned bytes share 16 bits. These inputs reach the bound that allows it."""
+    stored = extreme_weights(kind)
+    exact = np.array([[127, 1] * 128, [-1, -127] * 128, [127, 0, 64, 64] * 64], np.float32)
+    exact *= np.arange(256) % 32 < 16  # which keeps a sub-block's sum within its own bound
+    assert_product(Isa(isa).multiply(kind, stored, exact)[0], exact, dequantize(stored, kind), 1e-5)
+
+
+@pytest.mark.parametrize("kind", [Q.F16, Q.Q8_0, Q.Q4_K, IkType.IQ4_K], ids=lambda kind: kind.name)
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_a_faulty_input_is_not_quantized_away(isa, kind, fault):
     inputs = np.ones((2, 256), np.float32)

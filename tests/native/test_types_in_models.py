@@ -83,6 +83,15 @@ def test_mixed_types_in_the_heads_own_matrices(tmp_path, isa, first):
     )
 
 
+def test_rows_that_end_inside_a_superblock(tmp_path, isa):
+    """Two of these types have blocks of 32, but heads and inputs like those with blocks of 256."""
+    kinds = [IkType.IQ1_S_R4, IkType.Q6_0, IkType.IQ1_M_R4]
+    for first in range(len(kinds)):
+        path = write_in(kinds[first:] + kinds[:first], tmp_path / "model.gguf", CASE.but({"feed_forward_length": 352}))
+        expected = reference_logits(describe(open_model(path)), TOKENS)
+        test_right_logits_and_the_same_bits_on_any_schedule((path, expected), isa)
+
+
 def write_undivided(kind, path, key_size, value_size):
     """A latent model of the older kind, whose attn_kv_b is cut in two when it is loaded."""
     keys = {"attention.kv_lora_rank": 256, "attention.key_length": key_size + 16, "attention.value_length": value_size}
