@@ -1,7 +1,7 @@
 """One turn of a chat: what a caller may ask of it, its prompt, what its reply must obey, and how that reply is read."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from reprlib import repr as brief
 from typing import Any, Literal
@@ -92,7 +92,8 @@ class ChatTurn:
     stream_rules: ReplyRules
     whole_rules: ReplyRules
     history: Sequence[Message]  # as far as the next turn keeps it
-    render: Callable[[list[Message]], ChatPrompt]  # another history, with this turn's tools and options
+    # Renders another history with this turn's tools and options. Each turn has its own closure, so it is not compared.
+    render: Callable[[list[Message]], ChatPrompt] = field(compare=False)
 
     def parser(self, streamed: bool = True) -> ReplyParser:
         """A new parser for one reply. If it is not `streamed`, a broken call of any length comes back as text."""
