@@ -40,7 +40,8 @@ def main() -> None:
     reader = gguf.GGUFReader(args.source)
     writer = gguf.GGUFWriter(args.target, reader.fields["general.architecture"].contents())
     for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture":
+        # The writer has added the architecture, and the source's file type would name the wrong quant.
+        if not key.startswith("GGUF.") and key not in ("general.architecture", "general.file_type"):
             writer.add_key_value(key, field.contents(), *field.types)
     for tensor in reader.tensors:
         shape = tuple(map(int, tensor.shape[::-1]))
