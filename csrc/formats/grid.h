@@ -66,12 +66,12 @@ struct GridLayout : Layout<256, Bytes> {
     return Base::word(superblock, first + pair / 2) >> pair % 2 * 8 & 0x00ff00ff;
   }
 
-  // Their further `width` bits, where word `index` has those of entry e at bit first + e * stride.
-  static PL_INLINE VU high_bits(const uint8_t* superblock, int index, int first, int stride, int width, int pair) {
-    const int at = first + (pair / 2 * 4 + pair % 2) * stride;
+  // Their further `width` bits, where word `index` has those of entry e at bit first + e * width.
+  static PL_INLINE VU high_bits(const uint8_t* superblock, int index, int first, int width, int pair) {
+    const int at = first + (pair / 2 * 4 + pair % 2) * width;
     const uint32_t mask = ((1 << width) - 1) << 8;
     const VU word = Base::word(superblock, index);
-    return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * stride, 24) & mask << 16);
+    return (move_bit(word, at, 8) & mask) | (move_bit(word, at + 2 * width, 24) & mask << 16);
   }
 
   template <class Change>

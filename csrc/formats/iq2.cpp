@@ -37,7 +37,7 @@ struct IQ2_XS : Iq2<74, 16> {
 
   static PL_INLINE Shape::Scales scales(const uint8_t* superblock) { return scales_at(superblock, 16 * 8, 1); }
   static PL_INLINE VU indices(const uint8_t* superblock, int sub, int pair) {
-    return low_bytes(superblock, 2 * sub, pair) | high_bits(superblock, 2 * sub + 1, 28, 1, 1, pair);
+    return low_bytes(superblock, 2 * sub, pair) | high_bits(superblock, 2 * sub + 1, 28, 1, pair);
   }
   static PL_INLINE VU flags(const uint8_t* superblock, int sub) { return from_parities(word(superblock, 2 * sub + 1)); }
 
@@ -61,7 +61,7 @@ struct IQ2_S : Iq2<82, 16> {
 
   static PL_INLINE Shape::Scales scales(const uint8_t* superblock) { return scales_at(superblock, 18 * 8, 1); }
   static PL_INLINE VU indices(const uint8_t* superblock, int sub, int pair) {
-    return low_bytes(superblock, sub, pair) | high_bits(superblock, 16 + sub / 4, sub % 4 * 8, 2, 2, pair);
+    return low_bytes(superblock, sub, pair) | high_bits(superblock, 16 + sub / 4, sub % 4 * 8, 2, pair);
   }
   static PL_INLINE VU flags(const uint8_t* superblock, int sub) { return word(superblock, 8 + sub); }
   static void rearrange(uint8_t* block) { PL_EACH(sub, 8) rewrite(block, 8 + sub, spread_signs); }

@@ -34,7 +34,7 @@ struct IQ3_S : GridLayout<110> {
     return Shape::Scales::centered(d(superblock) * 2, kTop * 0.5f, scale);
   }
   static PL_INLINE VU indices(const uint8_t* superblock, int sub, int pair) {
-    return low_bytes(superblock, 2 * sub, pair) | high_bits(superblock, 16 + sub / 4, sub % 4 * 8, 1, 1, pair);
+    return low_bytes(superblock, 2 * sub, pair) | high_bits(superblock, 16 + sub / 4, sub % 4 * 8, 1, pair);
   }
   static PL_INLINE VU flags(const uint8_t* superblock, int sub) { return word(superblock, 18 + sub); }
   static void rearrange(uint8_t* block) { PL_EACH(sub, 8) rewrite(block, 18 + sub, spread_signs); }

@@ -13,6 +13,7 @@ constexpr int kSubBlock = 32;     // inputs in one of its eight sub-blocks
 constexpr bool kSumsInShorts = kRun<kSigned> < 8;
 
 enum InputKind { kFloatInput, kBlock32Input, kBlock256Input, kPairBoundInput, kInputKinds };
+constexpr InputKind kAllInputKinds[kInputKinds] = {kFloatInput, kBlock32Input, kBlock256Input, kPairBoundInput};
 
 struct FloatInput {
   float x[kSuperblock];

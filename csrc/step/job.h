@@ -31,7 +31,7 @@ struct Inputs {
   // The same layout again, in the memory after that of so many tokens.
   Inputs after(int tokens) const {
     Inputs next = *this;
-    for (const InputKind kind : {kFloatInput, kBlock32Input, kBlock256Input, kPairBoundInput}) {
+    for (const InputKind kind : kAllInputKinds) {
       if (data[kind]) next.data[kind] = group(kind, tokens, 0).data;
     }
     return next;

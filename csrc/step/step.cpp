@@ -9,7 +9,7 @@
 namespace pl::PL_ISA {
 
 void quantize_piece(const float* values, int row, Span columns, const Inputs& inputs) {
-  for (const InputKind kind : {kFloatInput, kBlock32Input, kBlock256Input, kPairBoundInput}) {
+  for (const InputKind kind : kAllInputKinds) {
     if (!inputs.data[kind]) continue;
     quantize_row(values + columns.begin, columns.size(), inputs.token(kind, row).from(columns.begin / kSuperblock, 0));
   }

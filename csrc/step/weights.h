@@ -19,7 +19,7 @@ struct Weights {
       : matrix(m),
         format(find_format(m->type)),
         panel_bytes(format->panel_bytes(m->columns)),
-        heads_at(panel_bytes - format->head_bytes * kLanes) {}
+        heads_at(format->panel_offset(m->columns)) {}
 
   int first_panel(int node) const { return matrix->first_panel[node]; }
   int panels(int node) const { return first_panel(node + 1) - first_panel(node); }
