@@ -16,7 +16,10 @@ export const isTooLong = ({ details, message }) =>
   details?.code === 413 ||
   /must have at most \d+ tokens|without a word's end/.test(message);
 
-/** A refusal counts only until it is sure, so the server is asked. Infinity if even that is refused. */
+/**
+ * The server stops counting a prompt's tokens once it is too long, so the size in its refusal may be far too small.
+ * This asks for the whole count, and gives Infinity if even that is refused.
+ */
 async function tokensOf(request, signal) {
   try {
     return (await post("v1/chat/completions/input_tokens", request, signal)).input_tokens;

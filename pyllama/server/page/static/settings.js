@@ -46,8 +46,10 @@ export function openSettings() {
   if (!isTouch()) form.elements.system.focus();
 }
 
+const fields = () => [...form.elements].filter((field) => field.name);
+
 function fill() {
-  for (const field of form.elements) if (field.name) field.value = field.dataset.saved = values[field.name] ?? "";
+  for (const field of fields()) field.value = field.dataset.saved = values[field.name] ?? "";
   for (const name in SAMPLING) showProblem(form.elements[name], "");
 }
 
@@ -68,8 +70,6 @@ function commit(field) {
   }
   return problem;
 }
-
-const fields = () => [...form.elements].filter((field) => field.name);
 
 function numberField([name, { label, inputMode = "decimal" }]) {
   // An input of type number drops the characters that it does not expect, and so makes 7 of 0,7.
